@@ -115,7 +115,8 @@ def main() -> None:
             start_host("third", other, serves=False)
         time.sleep(15)  # until the consumer groups have divided the runs
         for number, run_id in enumerate(run_ids):
-            Agent(MODEL, name="shop").queue(journal, run_id, f"order-{number // 2}")
+            labels = {"team": "shop"}  # `budgets` reads only the runs that have one
+            Agent(MODEL, name="shop").queue(journal, run_id, f"order-{number // 2}", labels=labels)
         wait_until(lambda: len({each["run_id"] for each in notices}) == len(run_ids), 0.5)
         time.sleep(2)  # delivery is at least once, so a host killed in mid-post would repeat it
 

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -65,14 +66,18 @@ class Fleet:
 
     Attributes:
         db: The consumer's own database. Writes commit when `tick` returns.
-        awake: This instance's runs that have an owner, each read to its end.
     """
 
     db: sqlite3.Connection
     _store: Store
-    awake: list[Context]
+    _awake: Iterable[Context]
     _owns: Callable[[str], bool]
     _has_read_until: Callable[[int], bool]
+
+    @cached_property
+    def awake(self) -> list[Context]:
+        """This instance's runs that have an owner, each read to its end."""
+        return list(self._awake)
 
 
 # The built-in consumers need more than the public members. These functions are internal.
@@ -113,7 +118,7 @@ class Consumer:
         shared: If False, each instance follows every run.
         skips: Runs in these states are not read, and are removed from the view.
         tick_s: The seconds between calls of `tick`.
-        prompt: If True, new records are gathered for 10 ms and not 50 ms, at a higher cost.
+        prompt: If True, new records are gathered for 10 ms and not 100 ms, at a higher cost.
     """
 
     name: ClassVar[str]
@@ -124,6 +129,8 @@ class Consumer:
     # For built-in consumers. `ctx.state` may then be a summary, and `ctx.memory` is saved with it,
     # so it must hold only plain data and objects from `replay` and `schemas`.
     _uses_summaries: ClassVar[bool] = False
+    # Also for built-in consumers. If all its writes are safe to repeat, it needs no savepoints.
+    _is_idempotent: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

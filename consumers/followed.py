@@ -73,9 +73,9 @@ class FollowedRuns:
         fetching = len(self._heads_behind.readings) + len(self._backlog.readings)
         return len(self._queued) + len(self._archived) + fetching
 
-    def awake(self) -> list[Reading]:
+    def awake(self) -> Iterator[Reading]:
         """The runs that have an owner, and have been read to their ends."""
-        return [each for each in self._active.values() if not each.is_behind]
+        return (each for each in self._active.values() if not each.is_behind)
 
     # Learning of new records
 

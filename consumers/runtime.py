@@ -32,11 +32,11 @@ from agent_journal.streams import Activity, Growth, Partition, connect
 POLL_S = 0.1
 FETCH_POLL_S = 0.005
 # Each batch costs a transaction in every view, so new records are gathered for a moment.
-GATHER_S = 0.05
+GATHER_S = 0.1
 GATHER_PROMPT_S = 0.01
 SWEEP_RUNS = 200
 SWEEP_EVERY_S: dict[Phase, float] = {"awake": 0.25, "asleep": 0.25, "finished": 2.0}
-CATALOG_EVERY_S = 0.25
+CATALOG_EVERY_S = 0.5
 # Each periodic check takes at most this share of a core, however many runs there are.
 CHECK_SHARE_MAX = 0.01
 
@@ -188,7 +188,7 @@ class Runtime:
     def _tick(self, subscriber: Subscriber) -> bool:
         contexts = (reading.contexts.get(subscriber) for reading in self._runs.awake())
         try:
-            return subscriber.tick([ctx for ctx in contexts if ctx is not None])
+            return subscriber.tick(filter(None, contexts))
         except HistoryNeeded as lack:
             self._runs.read_again(lack.run_id)
             return True

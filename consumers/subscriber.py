@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -112,7 +112,7 @@ class Subscriber:
             _log.error("Consumer %s is blocked in run %s, at %.1000s", *where)
             _log.debug("The consumer's traceback", exc_info=True)
 
-    def tick(self, awake: list[Context]) -> bool:
+    def tick(self, awake: Iterable[Context]) -> bool:
         """Call `tick`. Returns whether the consumer wants another call at once."""
         has_read = partial(is_current_at, self._store, self.view)
         fleet = Fleet(self.db, self._store, awake, self.discovery.owns, has_read)
@@ -223,6 +223,8 @@ class Delivery:
         self._position = position
 
     def _write(self, hook: Callable[..., None], *args: object) -> bool:
+        if self.subscriber.consumer._is_idempotent:
+            return self._call(hook, *args)
         return self._call(_in_savepoint, self._ctx, hook, *args)
 
     def _call(self, hook: Callable[..., None], *args: object) -> bool:

@@ -22,7 +22,7 @@ from agent_journal.producer.threads import in_thread, is_in_event_loop
 from agent_journal.producer.tools import hooks
 from agent_journal.producer.tools.context import Duration
 from agent_journal.producer.tools.signatures import Function
-from agent_journal.producer.tools.tool import Tool
+from agent_journal.producer.tools.tool import Tool, function_of
 from agent_journal.replay.state import RunState
 from agent_journal.schemas.errors import UsageError
 
@@ -112,7 +112,7 @@ class OpenRun(_RunHandle):
             UsageError: The name is recorded with another tool or other arguments.
         """
         recorded = self.state.calls_by_id.get(str(name))
-        is_async = hooks.is_async(tool.function if isinstance(tool, Tool) else tool)
+        is_async = function_of(tool).is_async if isinstance(tool, Tool) else hooks.is_async(tool)
         if is_async and not (recorded and recorded.outcome) and is_in_event_loop():
             raise _would_block(name)
         claim = threading.RLock()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agent_journal.schemas.base import Record
+from agent_journal.schemas.base import Model, Record
 from agent_journal.schemas.codec import Decoder, Joiner
 from agent_journal.schemas.errors import Damaged
 from agent_journal.schemas.events import (
@@ -66,8 +66,11 @@ class LogFold:
         self.signal_ids: set[str] = set()
         self._joiner = Joiner(decoder)
 
-    def feed(self, record: Record) -> Event | None:
-        """Process the next record. Returns its event, if it holds a valid one."""
+    def feed(self, record: Record, content: Model | None = None) -> Event | None:
+        """Process the next record. Returns its event, if it holds a valid one.
+
+        The record's writer may give its `content`, which is then not decoded.
+        """
         offset, time_ms, frame, _ = record
         if offset != self.next_offset:
             if offset < self.next_offset:
@@ -75,7 +78,7 @@ class LogFold:
             self._note_missing(offset)
         self.next_offset = offset + 1
         try:
-            content = self._joiner.read(frame or b"")
+            content = content or self._joiner.read(frame or b"")
         except Damaged as problem:
             self._note_damage(offset, f"the record cannot be read: {problem}")
             return None

@@ -6,7 +6,7 @@ from typing import Protocol
 from agent_journal.replay.calls import Call
 from agent_journal.replay.log import LogFold
 from agent_journal.replay.state import RunState, stop_after
-from agent_journal.schemas.base import Record
+from agent_journal.schemas.base import Model, Record
 from agent_journal.schemas.codec import Decoder
 from agent_journal.schemas.errors import Damaged
 from agent_journal.schemas.events import Event, QuestionAsked, ToolIntent
@@ -38,12 +38,12 @@ class Run:
         self.folds: dict[type, Fold] = {}
         """Each of these is fed every further event."""
 
-    def feed(self, record: Record) -> Event | None:
-        """Process the next record. Returns its event, if it holds a valid one."""
+    def feed(self, record: Record, content: Model | None = None) -> Event | None:
+        """Process the next record, as `LogFold.feed` does, and apply its event."""
         if record.offset >= self.log.next_offset:
             self.last_record_ms = record.time_ms
             self.size_bytes += len(record.value or b"") + EVENT_OVERHEAD_BYTES
-        if (event := self.log.feed(record)) is not None:
+        if (event := self.log.feed(record, content)) is not None:
             self.state.apply(event)
             for fold in self.folds.values():
                 fold.feed(event, self.state)

@@ -6,7 +6,7 @@ Run as a module, it writes the schemas to `avsc/`, where every released one stay
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -52,13 +52,22 @@ class Shape:
     write: Convert | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class RecordShape:
+    """The same for a record. Both conversions change a dict of its fields in place."""
+
+    schema: dict[str, Any]
+    read: Convert
+    write: Convert
+
+
 def fingerprint_of(schema: Any) -> bytes:
     """The eight bytes that name a schema in Avro's single-object encoding."""
     return bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO"))
 
 
 @cache
-def shape_of(model: type[Model]) -> Shape:
+def shape_of(model: type[Model]) -> RecordShape:
     shapes = {name: _shape(_type_of(field)) for name, field in model.model_fields.items()}
     header = next((base.model_fields for base in (Event, Signal) if issubclass(model, base)), {})
     fields = [
@@ -67,9 +76,11 @@ def shape_of(model: type[Model]) -> Shape:
         for name, field in model.model_fields.items()
     ]
     schema = {"type": "record", "name": model.__name__, "namespace": NAMESPACE, "fields": fields}
-    read = _each_field({name: shape.read for name, shape in shapes.items() if shape.read})
-    write = _each_field({name: shape.write for name, shape in shapes.items() if shape.write})
-    return Shape(schema, read, lambda record: write(vars(record).copy()))
+    # None needs no conversion, except in a required JSON field, where it is the text "null".
+    required = {name for name, field in model.model_fields.items() if _type_of(field) is JsonText}
+    readers = {name: shape.read for name, shape in shapes.items() if shape.read}
+    writers = {name: shape.write for name, shape in shapes.items() if shape.write}
+    return RecordShape(schema, _each_field(readers, required), _each_field(writers, required))
 
 
 def avsc_path(model: type[Model]) -> Path:
@@ -99,7 +110,7 @@ def _shape(kind: Any) -> Shape:
     parts = get_args(kind)
     if origin is UnionType and parts[1:] == (NoneType,):
         present = _shape(parts[0])
-        return Shape(["null", present.schema], _optional(present.read), _optional(present.write))
+        return Shape(["null", present.schema], present.read, present.write)
     if origin is list:
         item = _shape(parts[0])
         return Shape({"type": "array", "items": item.schema}, _each(item.read), _each(item.write))
@@ -109,25 +120,27 @@ def _shape(kind: Any) -> Shape:
         return Shape("string", values.loads, values.dumps)
     if kind is str:  # Avro's strings cannot hold half a surrogate pair
         return Shape("string", write=values.escape_surrogates)
-    return Shape(_PRIMITIVES[kind]) if kind in _PRIMITIVES else shape_of(kind)
+    if kind is datetime:  # Avro keeps the instant, and not the zone
+        return Shape(_PRIMITIVES[kind], write=lambda moment: moment.astimezone(UTC))
+    if kind in _PRIMITIVES:
+        return Shape(_PRIMITIVES[kind])
+    inner = shape_of(kind)
+    return Shape(inner.schema, inner.read, lambda record: inner.write(vars(record).copy()))
 
 
 def _escaped_map(members: dict[str, Any]) -> dict[str, Any]:
     return values.map_text(members, values.escape_surrogates)
 
 
-def _each_field(converters: dict[str, Convert]) -> Convert:
+def _each_field(converters: dict[str, Convert], required: set[str]) -> Convert:
     def convert_in_place(datum: dict[str, Any]) -> dict[str, Any]:
         for name, convert in converters.items():
-            if name in datum:  # an older schema has fewer fields
-                datum[name] = convert(datum[name])
+            # An older schema has fewer fields.
+            if (value := datum.get(name)) is not None or name in required:
+                datum[name] = convert(value)
         return datum
 
     return convert_in_place
-
-
-def _optional(convert: Convert | None) -> Convert | None:
-    return None if convert is None else lambda value: None if value is None else convert(value)
 
 
 def _each(convert: Convert | None) -> Convert | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastavro import parse_schema, schemaless_reader, schemaless_writer
 
@@ -25,15 +25,33 @@ Read = Callable[[BytesIO], Model]
 FindSchema = Callable[[bytes], str | None]
 
 
+class Encoded(NamedTuple):
+    """A frame, and the record that a reader will decode from it."""
+
+    frame: bytes
+    record: Model
+
+
 def encode(record: Model, **header: Any) -> bytes:
     """The frame of `record`, with `header` in place of its own fields of those names."""
+    return _write(record, header)[0]
+
+
+def encode_and_read(record: Model, **header: Any) -> Encoded:
+    """`encode`, for a writer that folds what it writes. It need not parse its own bytes."""
+    frame, datum = _write(record, header)
     model = type(record)
-    write = shape_of(model).write
-    assert write is not None
+    return Encoded(frame, model.model_validate(shape_of(model).read(datum)))
+
+
+def _write(record: Model, header: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+    """The frame, and the Avro datum that it holds."""
+    model = type(record)
     stream = BytesIO()
     stream.write(prefix_of(model))
     try:
-        schemaless_writer(stream, _parsed_schema(model), write(record) | header)
+        datum = shape_of(model).write(vars(record) | header)
+        schemaless_writer(stream, _parsed_schema(model), datum)
     except (ValueError, OverflowError) as error:
         raise NotStorable(f"a field does not fit its Avro type: {error}") from error
     frame = stream.getvalue()
@@ -42,7 +60,7 @@ def encode(record: Model, **header: Any) -> bytes:
             f"it takes {len(frame):,} bytes, and one record holds at most {FRAME_BYTES_MAX:,}; "
             "keep the data elsewhere and pass a reference"
         )
-    return frame
+    return frame, datum
 
 
 @cache
@@ -123,7 +141,7 @@ def _reader_of(schema: dict[str, Any], model: type[Model] | None) -> Read:
 def _builder(schema: dict[str, Any], model: type[Model] | None) -> Callable[[Any], Model]:
     name = schema["name"].removeprefix(f"{NAMESPACE}.")
     if model is not None:
-        convert = shape_of(model).read or dict
+        convert = shape_of(model).read
         return lambda datum: model.model_validate(convert(datum))
     if Event.model_fields.keys() <= {field["name"] for field in schema["fields"]}:
         return lambda datum: UnknownEvent(**datum | {"type_name": name})

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
@@ -135,7 +135,7 @@ class Guard:
     ) -> CallRequest:
         args = call.asked_args if correction is None else correction.value
         request = request_for(session, self._tool_call(call, args), correction)
-        return replace(request, tool=call.tool)
+        return request._replace(tool=call.tool)
 
     def _tool_call(self, call: Call, args: Any) -> ToolCall:
         rule = next((each for each in self._options.rules if each.matches(call.tool, args)), None)

@@ -158,7 +158,7 @@ def _key(format: Format, piece: Piece) -> Key:
     message = piece.message
     if message["role"] == "assistant":
         # Programs rewrite a reply's arguments and drop its thinking, but keep its calls' ids.
-        calls = format.calls(format.usable(format.reply_content(message)))
+        calls = format.usable_calls(format.reply_content(message))
         ids = [str(call.id) for call in calls]
         return ("calls", *ids) if ids else ("reply", "".join(text_of(message).split()))
     match message.get("content"):

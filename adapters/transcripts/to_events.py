@@ -339,7 +339,7 @@ class EventBuilder:
         Those count only if a result shows that they ran.
         """
         asked = self._format.calls(turn.reply.content)
-        usable = self._format.calls(self._format.usable(turn.reply.content))
+        usable = self._format.usable_calls(turn.reply.content)
         declined = {call.id for call in asked} - {call.id for call in usable} - {None}
         distinct: list[_HeldCall] = []
         by_id: dict[str | None, list[CallItem]] = defaultdict(list)

@@ -50,6 +50,7 @@ class Archiver(ConsumerWithJob):
     skips = ("archived",)
     grace_s_min = 10.0  # a writer checks the catalog when it has not written for half this long
     _uses_summaries = True
+    _is_idempotent = True
 
     def __init__(
         self, grace_s: float = 3600, retain_s: float | None = None, retain_label: str | None = None

@@ -57,6 +57,7 @@ class Budgets(Consumer):
     shared = False  # a sum needs every run
     tick_s = 0.25
     _uses_summaries = True
+    _is_idempotent = True
 
     def __init__(self) -> None:
         self._budgets_of = cache(LabelBudgets)

@@ -33,6 +33,7 @@ class Loops(ConfigurableConsumer):
     window: int = WINDOW
     count: int = COUNT
     _uses_summaries = True
+    _is_idempotent = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,6 +79,7 @@ class Watchdog(ConfigurableConsumer):
     slow_s: float = 300.0
     stalled_steps: int = 50
     _uses_summaries = True
+    _is_idempotent = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

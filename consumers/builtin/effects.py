@@ -37,6 +37,7 @@ class Effects(Consumer):
     """Grants business keys for all runs, and keeps a row for each side effect."""
 
     _uses_summaries = True
+    _is_idempotent = True
 
     def __init__(self) -> None:
         self._arbiter_for = cache(KeyArbiter)

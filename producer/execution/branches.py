@@ -26,17 +26,15 @@ class Branches:
             is_recent = self._is_parallel and time.monotonic() - self._last_step_at < QUIET_S
             return self._steps > self._waiting or is_recent
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
+    def begin_step(self) -> None:
         with self._lock:
             self._steps += 1
             self._is_parallel |= self._steps > 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._steps -= 1
-                self._last_step_at = time.monotonic()
+
+    def end_step(self) -> None:
+        with self._lock:
+            self._steps -= 1
+            self._last_step_at = time.monotonic()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from agent_journal.producer.execution.executor import Executor, UserCode, failure_of
-from agent_journal.producer.execution.scopes import Scope
+from agent_journal.producer.execution.scopes import Scope, enclosing_step
 from agent_journal.producer.ownership.session import Session
 from agent_journal.producer.steps.calls import begin_call, refuse_correction
 from agent_journal.producer.steps.children import begin_child
@@ -34,8 +33,7 @@ KEY_POLL_FIRST_S = 0.01
 KEY_POLL_S_MAX = 0.5
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolCall(NamedTuple):
     """A call whose arguments have been validated."""
 
     id: str
@@ -74,7 +72,7 @@ async def make_call(executor: Executor, session: Session, asked: ToolCall) -> Fi
                 scope = Scope(session.run.id, call.id, may_wait=permit.is_repeatable)
                 ctx = _context(session, permit.intent, permit.secrets, scope)
                 code = UserCode(partial(function.invoke, call.args, ctx), function.is_async)
-                with scope.entered():
+                with scope:
                     error = await executor.attempt(permit, code)
                 result = session.state.calls_by_id[call.id].outcome
                 if result is not None and result.status == "ok":  # saves async code a thread switch
@@ -126,7 +124,7 @@ def request_for(session: Session, call: ToolCall, correction: Answer | None = No
         can_be_corrected=call.compensates is None,
         correction=correction,
         shown_chars_max=call.shown_chars_max,
-        inside=Scope(session.run.id).innermost().step,
+        inside=enclosing_step(session.run.id),
     )
 
 
@@ -154,7 +152,7 @@ def _corrected(call: ToolCall, correction: Answer | None) -> ToolCall:
         for name in args.keys() & logged.keys() & call.unredacted_args.keys():
             if canonical(args[name]) == canonical(logged[name]):
                 args[name] = call.unredacted_args[name]
-    return replace(call, args=function_of(call.tool).validate(args))
+    return call._replace(args=function_of(call.tool).validate(args))
 
 
 def _context(

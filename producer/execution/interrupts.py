@@ -17,8 +17,7 @@ _STDERR = 2
 @contextmanager
 def grace_on_signals(controls: Controls, *numbers: signal.Signals) -> Iterator[list[int]]:
     """Stop the run on these signals. Yields a list of those that have arrived."""
-    timer = threading.Timer(GRACE_S, os.kill, (os.getpid(), signal.SIGINT))
-    timer.daemon = True
+    timers: list[threading.Timer] = []
     arrived: list[int] = []
 
     def on_signal(number: int, _frame: FrameType | None) -> None:
@@ -30,13 +29,16 @@ def grace_on_signals(controls: Controls, *numbers: signal.Signals) -> Iterator[l
             f"\nGiving the running tool {GRACE_S:g} s to finish. Ctrl-C again leaves it in doubt.\n"
         )
         os.write(_STDERR, notice.encode())  # print could be what was interrupted
+        timers.append(timer := threading.Timer(GRACE_S, os.kill, (os.getpid(), signal.SIGINT)))
+        timer.daemon = True
         timer.start()
 
     earlier = {each: signal.signal(each, on_signal) for each in numbers}
     try:
         yield arrived
     finally:
-        timer.cancel()
+        for timer in timers:
+            timer.cancel()
         for number, handler in earlier.items():
             signal.signal(number, handler)
 

@@ -244,7 +244,7 @@ class ProgramRun:
                 f"Step {name} needs a function, but got a value of type {type(function).__name__}. "
                 "Put `lambda:` before it, so that the work is not repeated when the run resumes."
             )
-        with Scope(self.id, name, may_wait=False).entered():
+        with Scope(self.id, name, may_wait=False):
             outcome = await executor.run(UserCode(function, hooks.is_async(function)))
         if error := failure_of(outcome):
             raise error
@@ -340,12 +340,14 @@ class ProgramRun:
         """Wraps each step. After one has paused or lost the run, no other starts."""
         if not (isinstance(self._halt, Paused) and self._halt.call in siblings):
             self._check_halt()
+        self._branches.begin_step()
         try:
-            with self._branches.step():
-                yield
+            yield
         except (Paused, Fenced) as error:
             self._halt = _more_urgent(self._halt, error)
             raise
+        finally:
+            self._branches.end_step()
 
     def _is_program_error(self, session: Session, error: Exception) -> bool:
         """Whether a `@program` has raised, while its run can still be written."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -44,13 +43,12 @@ class Scope:
         current = _current.get()
         return current if current is not None and current.run_id == self.run_id else self
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def __enter__(self) -> None:
+        """Enter it once, in the context in which it was made."""
+        _current.set(self)
+
+    def __exit__(self, *_exception: object) -> None:
+        _current.set(self._outer)
 
     def next_wait(
         self, kind: WaitKind, name: str, duration: Any = None, question: Any = None
@@ -64,6 +62,12 @@ class Scope:
         until = None if duration is None and kind != "sleep" else _checked_duration(duration)
         key = WaitName(kind, checked_wait_name(name), self.step)
         return WaitRequest(key, next(self._positions.setdefault(key, count())), until, question)
+
+
+def enclosing_step(run_id: str) -> str | None:
+    """The step of this run whose function the caller is inside."""
+    current = _current.get()
+    return current.step if current is not None and current.run_id == run_id else None
 
 
 def checked_wait_name(name: str) -> str:

@@ -119,7 +119,7 @@ class Session:
 
     @property
     def state(self) -> RunState:
-        return self._writer.state
+        return self._writer.run.state
 
     @property
     def is_closed(self) -> bool:
@@ -191,7 +191,7 @@ class Session:
             written: list[Event] = []
             while events := self._pending_events():
                 written += self._writer.append_all(events)
-            calls = decisions.keyed_calls_in(written, self.state)
+            calls = decisions.keyed_calls_in(written, self.state) if written else []
         if calls:
             self.update_keys(calls)
 

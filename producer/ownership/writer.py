@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 from agent_journal.replay.run import Run, damaged
 from agent_journal.replay.state import RunState
 from agent_journal.schemas.base import UNSTAMPED, Record, now
-from agent_journal.schemas.codec import encode
+from agent_journal.schemas.codec import Encoded, encode_and_read
 from agent_journal.schemas.entries import CatalogEntry
 from agent_journal.schemas.errors import Fenced, Unavailable
 from agent_journal.schemas.events import Event, ModelTurn, RunFinished, RunReleased
@@ -40,8 +40,8 @@ class Writer:
         """When an append was last acknowledged, on the monotonic clock."""
         self.listeners: list[Callable[[Event], None]] = []
         self._partition = topics.of_run(run.id)
-        self._unconfirmed: tuple[int, list[bytes]] | None = None
-        """Frames that are not confirmed yet, and the seq that they follow."""
+        self._unconfirmed: tuple[int, list[Encoded]] | None = None
+        """Events that are not confirmed yet, and the seq that they follow."""
         self._fold_is_suspect = False
 
     @property
@@ -59,13 +59,19 @@ class Writer:
         """
         with self.lock:
             self._recover()
-            moment, frames = now(), []
-            for seq, event in enumerate(events, start=self.run.log.seq + 1):
-                at = moment if event.time == UNSTAMPED else event.time
-                frames.append(
-                    encode(event, run_id=self.run.id, seq=seq, writer=self.token, time=at)
+            run = self.run
+            moment = now()
+            encoded = [
+                encode_and_read(
+                    event,
+                    run_id=run.id,
+                    seq=seq,
+                    writer=self.token,
+                    time=moment if event.time == UNSTAMPED else event.time,
                 )
-            self._unconfirmed = (self.run.log.seq, frames)
+                for seq, event in enumerate(events, start=run.log.seq + 1)
+            ]
+            self._unconfirmed = (run.log.seq, encoded)
             is_lone_turn = len(events) == 1 and type(events[0]) is ModelTurn
             return self._send(sync=sync and not is_lone_turn)
 
@@ -106,19 +112,25 @@ class Writer:
 
     def _send(self, sync: bool = True) -> list[Event]:
         log = self.run.log
-        after_seq, frames = self._unconfirmed or (log.seq, [])
-        last_seq, frames = after_seq + len(frames), frames[max(0, log.seq - after_seq) :]
+        after_seq, encoded = self._unconfirmed or (log.seq, [])
+        last_seq = after_seq + len(encoded)
+        encoded = encoded[max(0, log.seq - after_seq) :]
+        frames = [each.frame for each in encoded]
         try:
             landed = self.store.sender.send(self._partition, frames, sync=sync) if frames else []
         except NoSuchTopic:
             raise self._fenced("its topic is gone") from None
         self._fold_is_suspect = True  # until it is through: Ctrl-C can stop a fold half way
-        if landed is not None and _start_at(landed, log.next_offset):
-            folded = self.run.feed_all(landed)
-        else:
+        if landed is None or not _start_at(landed, log.next_offset):
             folded = self.store.refresh(self.run)
-        self._fold_is_suspect, self._unconfirmed = False, None
-        return self._confirm([each for each in folded if each.writer == self.token], last_seq)
+        elif len(landed) == len(encoded):
+            folded = map(self.run.feed, landed, [each.record for each in encoded])
+        else:  # some went in chunks
+            folded = self.run.feed_all(landed)
+        written = [event for event in folded if event and event.writer == self.token]
+        self._fold_is_suspect = False
+        self._unconfirmed = None
+        return self._confirm(written, last_seq)
 
     def _confirm(self, written: list[Event], last_seq: int) -> list[Event]:
         moment = time.monotonic()
@@ -167,7 +179,5 @@ class Writer:
 
 def _start_at(records: list[Record], first: int) -> bool:
     """Whether they landed from that offset on, with none between. Their offsets only rise."""
-    return not records or (records[0].offset, records[-1].offset) == (
-        first,
-        first + len(records) - 1,
-    )
+    last = first + len(records) - 1
+    return not records or (records[0].offset == first and records[-1].offset == last)

@@ -290,7 +290,7 @@ class Invocation:
         try:
             result, error = await self._step(partial(make_call, call=wanted), name)
         except ApprovalNeeded as request:
-            wanted = replace(wanted, approval_reason=program.redactor.redact(str(request)))
+            wanted = wanted._replace(approval_reason=program.redactor.redact(str(request)))
             result, error = await self._step(partial(make_call, call=wanted), name)
         if has_ended and policy.effect == "local" and result.status == "ok":
             await call.run(call.args, valid, True)  # it restores the program's memory

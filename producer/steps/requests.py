@@ -1,6 +1,5 @@
 """A call that a front end wants to make, and the answers that `begin_call` can give."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from agent_journal.producer.tools.functions import ToolFunction
@@ -10,8 +9,7 @@ from agent_journal.schemas.events import ToolResult
 from agent_journal.schemas.signals import Answer
 
 
-@dataclass(frozen=True, slots=True)
-class CallRequest:
+class CallRequest(NamedTuple):
     """The policy's `approval` and `business_key` are user code, so the front end has run them."""
 
     id: str

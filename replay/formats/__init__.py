@@ -90,7 +90,7 @@ def turn_fields(reply: Any) -> dict[str, Any]:
     """The fields of the `ModelTurn` that records `reply`, which is plain data."""
     splits = ((each, each.split_reply(reply)) for each in _BY_NAME.values())
     format, parts = next((each, parts) for each, parts in splits if parts)
-    calls = format.calls(format.usable(parts.content))
+    calls = format.usable_calls(parts.content)
     has_own_usage = format in FRAMEWORK_FORMATS and isinstance(parts.usage, dict)
     return {
         "format": format.name,
@@ -190,8 +190,12 @@ def stop_kind(turn: ModelTurn) -> StopKind:
 
 def requested_args(turn: ModelTurn) -> list[Any]:
     """The arguments of each of a turn's calls, or None where its content does not hold them."""
+    format = format_named(turn.format)
+    calls = format.calls(turn.content) if turn.calls else []
+    if len(calls) > len(turn.calls):  # some are repeated or void
+        calls = format.calls(usable_content(turn))
     args_by_id: dict[str | None, list[Any]] = {}
-    for call in format_named(turn.format).calls(usable_content(turn)) if turn.calls else ():
+    for call in calls:
         args_by_id.setdefault(call.id, []).append(call.args)
     return [(args_by_id.get(call.provider_id) or [None]).pop(0) for call in turn.calls]
 

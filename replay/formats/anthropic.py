@@ -123,13 +123,13 @@ class AnthropicMessages(Format):
     def map_calls(self, content: Any, change: Callable[[Json], Json | None]) -> Any:
         return map_blocks(content, ("tool_use",), change)
 
-    def usable(self, content: Any) -> Any:
+    def without_void(self, content: Any) -> Any:
         if fallbacks := blocks_of_type(content, "fallback"):
             last = max(index for index, block in enumerate(content) if block is fallbacks[-1])
             declined = map_blocks(content[:last], _VOID_TYPES, lambda _: None)
             begun, ended = self.server_calls(content)
             content = self.without_server_calls(declined, begun - ended) + content[last:]
-        return super().usable(content)
+        return content
 
     def server_calls(self, content: Any) -> tuple[set[str], set[str]]:
         blocks = [e for e in content if isinstance(e, dict)] if isinstance(content, list) else []

@@ -210,13 +210,23 @@ class Format:
         """The content with each of its `calls` changed, in order. None removes one."""
         return content
 
+    def without_void(self, content: Any) -> Any:
+        """The content without the parts that the provider itself has withdrawn."""
+        return content
+
     def usable(self, content: Any) -> Any:
         """The content without what must be neither run nor sent back, such as a repeated call."""
+        content = self.without_void(content)
         repeats = _repeats_among(self.calls(content))
         if not any(repeats):
             return content
         is_repeat = iter(repeats)
         return self.map_calls(content, lambda call: None if next(is_repeat) else call)
+
+    def usable_calls(self, content: Any) -> list[ToolCall]:
+        """The calls of the `usable` content."""
+        calls = self.calls(self.without_void(content))
+        return [call for call, rep in zip(calls, _repeats_among(calls), strict=True) if not rep]
 
     def with_call_ids(self, content: Any, ids: list[str]) -> Any:
         remaining = iter(ids)
@@ -508,6 +518,8 @@ def _repeats_among(calls: list[ToolCall]) -> list[bool]:
 
     A repeat has the same arguments, or none. With other arguments, it is a call with a reused id.
     """
+    if len(calls) == 1:
+        return [False]
     seen: dict[tuple[str | None, str], list[Any]] = {}
     with_args = {(call.id or None, call.tool) for call in calls if call.args}
     repeats = []

@@ -262,7 +262,8 @@ def _with_args(call: Json, args: Any) -> Json:
 
 def _read_call(call: Json) -> ToolCall:
     function = call.get("function")
-    named = next(each for each in (function, call.get("custom"), call) if isinstance(each, dict))
+    named = function if isinstance(function, dict) else call.get("custom")
+    named = named if isinstance(named, dict) else call
     if isinstance(function, dict) and "arguments" in function:
         args = parsed_arguments(function["arguments"])
     else:

@@ -75,6 +75,11 @@ class KafkaAppender:
         """How many appends are in progress."""
         return len(self._awaited)
 
+    @property
+    def topic_count(self) -> int:
+        """How many topics it has written."""
+        return len(self._written_at)
+
     def append(
         self, partition: Partition, values: Sequence[bytes | None], key: bytes | None
     ) -> list[Record] | None:

@@ -23,6 +23,8 @@ IDLE_READERS_MAX = 16
 # A broker serves one connection's requests in turn, each with its sync. So once this many appends
 # are waiting on the first producer, the others are spread over several.
 WAITING_MAX = 3
+# The same once it has this many topics, because a producer goes through them all at each append.
+TOPICS_MAX = 100
 PRODUCERS_MAX = 6
 # Each batch costs a sync. But a topic's size cap applies to whole batches, so after one refusal
 # they are kept small.
@@ -206,7 +208,8 @@ class KafkaStreams:
     def _appender_for(self, partition: Partition) -> KafkaAppender:
         with self._lock:
             appenders = self._connected().appenders
-            is_busy = 0 in appenders and appenders[0].waiting >= WAITING_MAX
+            first = appenders.get(0)
+            is_busy = first and (first.waiting >= WAITING_MAX or first.topic_count >= TOPICS_MAX)
             number = hash(partition) % PRODUCERS_MAX if is_busy else 0
             if number not in appenders or not appenders[number].usable:
                 appenders[number] = KafkaAppender(self.settings, self._batch_bytes)

@@ -4,7 +4,7 @@ import io
 import json
 import random
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 import fastavro
 import pytest
@@ -13,7 +13,14 @@ from hypothesis import strategies as st
 
 from agent_journal.schemas import Damaged, Heartbeat, Note, NotStorable
 from agent_journal.schemas.avro import AVSC_FOLDER, RECORD_TYPES, avsc_path, shape_of
-from agent_journal.schemas.codec import PREFIX_BYTES, Decoder, Joiner, encode, split
+from agent_journal.schemas.codec import (
+    PREFIX_BYTES,
+    Decoder,
+    Joiner,
+    encode,
+    encode_and_read,
+    split,
+)
 from support.strategies import records_of
 from support.versions import later, unknown_event
 
@@ -29,6 +36,24 @@ def test_a_record_comes_back_as_it_was(model, data):
     record = data.draw(records_of(model))
 
     assert repr(Decoder().decode(encode(record))) == repr(record)
+
+
+@each_type
+@seeded
+@given(data=st.data())
+def test_a_writer_gets_the_record_that_readers_will_decode(model, data):
+    frame, record = encode_and_read(data.draw(records_of(model)))
+
+    assert repr(record) == repr(Decoder().decode(frame))
+
+
+@pytest.mark.parametrize("zone", [None, timezone(timedelta(hours=5, minutes=30))])
+def test_a_writer_also_gets_what_storing_has_changed(zone):
+    note = Note(name="half \ud800", data={1: (b"x", {2})}, about=[1])
+    frame, record = encode_and_read(note, time=datetime(2026, 3, 1, 12, 0, 0, 7, zone))
+
+    assert repr(record) == repr(Decoder().decode(frame))
+    assert record.about is not note.about
 
 
 @pytest.mark.parametrize("frame", [b"", b"junk", encode(NOTE)[:-1], encode(NOTE) + b"\0"])
