@@ -130,6 +130,14 @@ def write_paused(trial: Trial, run_id: str, events: int) -> None:
         session.release("operator")
 
 
+def warm_up(trial: Trial) -> None:
+    """A new broker compiles its code during the first minutes, which takes a third of a core."""
+    if "://" in (address := trial.journal.address):
+        load = [sys.executable, HERE / "fleet_load.py", 8, 1000, 10 * trial.scale]
+        env = os.environ | {"AGENT_JOURNAL": f"{address}-warm-up"}
+        subprocess.run(list(map(str, load)), env=env, input=b"", capture_output=True, check=True)
+
+
 def under_load(trial: Trial, runs: int, steps_per_s: float, seconds: float = 30) -> Figures:
     run_ids = [f"live-{number}" for number in range(runs)]
     shown: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -141,6 +149,7 @@ def under_load(trial: Trial, runs: int, steps_per_s: float, seconds: float = 30)
         for revision, run_id, updated_at in db.execute(query, (revision,)).fetchall():  # noqa: B007, B020
             shown[run_id].append((updated_at, time.time()))
 
+    warm_up(trial)
     with (
         trial.process(HERE / "fleet_load.py", runs, steps_per_s, seconds) as load,
         ThreadPoolExecutor(1) as pool,

@@ -6,8 +6,8 @@ import click
 
 from agent_journal.adapters.gateway import GatewayOptions
 from agent_journal.adapters.recording.rules import Rule
+from agent_journal.cli.journals import journal_of, open_journal
 from agent_journal.cli.options import Duration
-from agent_journal.cli.resources import journal_of, open_journal
 from agent_journal.fleet.loading import load
 from agent_journal.producer import Journal
 from agent_journal.producer.journal import services_of

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -22,6 +22,9 @@ UNKNOWN = "-"
 # Wrapping a row costs about a millisecond, so a longer table is printed without it.
 WRAPPED_ROWS_MAX = 200
 LINES_PER_WRITE = 200
+ROWS_PER_PART = 2000
+
+T = TypeVar("T")
 
 Line = tuple[str, dict[str, Any]]
 """A text, and its style as `click.style` takes it."""
@@ -84,7 +87,7 @@ class Table(NamedTuple):
         from rich.text import Text
 
         built = rich.table.Table(box=None, pad_edge=False, header_style="bold")
-        for header, width in zip(self.headers, self._widths(), strict=True):
+        for header, width in zip(self.headers, self.widths(), strict=True):
             built.add_column(
                 header.lstrip(">~"),
                 justify="right" if header.startswith(">") else "left",
@@ -100,15 +103,15 @@ class Table(NamedTuple):
             )
         return built
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self, widths: Sequence[int]) -> Iterator[Line]:
         """One line for each row, with no wrapping or colour."""
-        columns = zip(self.headers, self._widths(), strict=True)
+        columns = zip(self.headers, widths, strict=True)
         layout = "  ".join(f"{{:{'>' if h.startswith('>') else '<'}{w}}}" for h, w in columns)
         yield layout.format(*(h.lstrip(">~") for h in self.headers)).rstrip(), {"bold": True}
         for row in self.cells:
             yield layout.format(*row).rstrip(), {}
 
-    def _widths(self) -> list[int]:
+    def widths(self) -> list[int]:
         return [max(map(len, column)) for column in zip(self.headers, *self.cells, strict=True)]
 
 
@@ -126,7 +129,7 @@ def console() -> "Console":
 def print_table(built: Table) -> None:
     """A table too wide for the terminal wraps there: a run id is never cut."""
     if len(built.cells) > WRAPPED_ROWS_MAX:
-        echo_all(built.lines())
+        echo_all(built.lines(built.widths()))
         return
     screen = console()
     least = screen.measure(built, options=screen.options.update_width(10_000)).minimum
@@ -134,6 +137,22 @@ def print_table(built: Table) -> None:
     with screen.capture() as captured:
         screen.print(built)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_in_parts(build: Callable[[list[T]], Table], rows: Iterator[T]) -> bool:
+    """Print a long table's first rows before the rest is read. Returns False if it has none.
+
+    A wider cell in a later part widens its column from there on.
+    """
+    if not (part := list(islice(rows, ROWS_PER_PART))):
+        return False
+    print_table(built := build(part))
+    widths = built.widths()
+    while part := list(islice(rows, ROWS_PER_PART)):
+        built = build(part)
+        widths = list(map(max, widths, built.widths()))
+        echo_all(islice(built.lines(widths), 1, None))
+    return True
 
 
 def dollars(cost_usd: object, *, is_partial: bool = False) -> str:

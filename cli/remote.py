@@ -7,7 +7,7 @@ from typing import Any
 import click
 import httpx2
 
-from agent_journal.cli.resources import open_journal
+from agent_journal.cli.journals import open_journal
 from agent_journal.consumers.outbox import http_url
 from agent_journal.producer import Budget, Decision, Journal
 from agent_journal.schemas.base import check_run_id

@@ -1,4 +1,4 @@
-"""Opening the journal and its views. What a command opens is closed when the command ends."""
+"""Opening the store and its views, for reading. They are closed when the command ends."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -7,15 +7,12 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 import click
 
 from agent_journal.cli import output
-from agent_journal.cli.redaction import redacting
 from agent_journal.consumers.builtin import built_in
 from agent_journal.consumers.builtin.detectors import Loops, Watchdog
 from agent_journal.consumers.consumer import Consumer
 from agent_journal.consumers.query.selection import RunFilter, Selection, ViewName
 from agent_journal.consumers.runtime import catch_up
 from agent_journal.consumers.view import View
-from agent_journal.fleet.loading import journal_beside
-from agent_journal.producer import Journal
 from agent_journal.schemas.signals import Alarm
 from agent_journal.store import signals
 from agent_journal.store.store import Store
@@ -28,16 +25,6 @@ def open_store() -> Store:
     store = Store(connect())
     click.get_current_context().call_on_close(store.close)
     return store
-
-
-def open_journal() -> Journal:
-    """The journal, with the command's redaction patterns."""
-    return redacting(click.get_current_context().with_resource(Journal()))
-
-
-def journal_of(reference: str) -> Journal:
-    """The journal, with the options that the file of the agent `reference` gives it."""
-    return redacting(click.get_current_context().with_resource(journal_beside(reference)))
 
 
 @contextmanager

@@ -19,6 +19,9 @@ from agent_journal.store.store import Store
 
 ALONE_S = 300.0
 RESTART_AFTER_S = 5.0
+# A consumer that gets its share of the runs after the others have begun must read them again.
+SHARE_WAIT_S = 1.0
+SHARE_POLL_S = 0.02
 
 Factory = Callable[[], Consumer]
 
@@ -84,6 +87,9 @@ def _run_member(
     can_share = memory_key(consumer) is not None
     if can_share:
         with subscribed(consumer, store, shared=member.shared) as subscriber:
+            deadline = time.monotonic() + SHARE_WAIT_S
+            while not subscriber.partitions() and time.monotonic() < deadline:
+                time.sleep(SHARE_POLL_S)
             runtime.joining.put(subscriber)
             member._started.set()
             member._removed.wait()

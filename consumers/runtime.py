@@ -38,7 +38,7 @@ SWEEP_RUNS = 200
 SWEEP_EVERY_S: dict[Phase, float] = {"awake": 0.25, "asleep": 0.25, "finished": 2.0}
 CATALOG_EVERY_S = 0.5
 # Each periodic check takes at most this share of a core, however many runs there are.
-CHECK_SHARE_MAX = 0.01
+CHECK_SHARE_MAX = 0.005
 
 _log = logging.getLogger("agent_journal")
 
@@ -289,10 +289,11 @@ class Runtime:
         """Look for unread records in these runs. Returns the runs that have no topic."""
         archived = {at.run_id for at in positions if at.listed == "archived"}
         self._runs.queue_archived(archived)
-        in_topics = dict.fromkeys(at.run_id for at in positions if at.run_id not in archived)
-        ends = self._ends(in_topics)
-        self._runs.queue(ends)
-        return [run_id for run_id in in_topics if run_id not in ends]
+        in_topics = [at for at in positions if at.run_id not in archived]
+        ends = self._ends({at.run_id for at in in_topics})
+        unread = (at.run_id for at in in_topics if not at.has_read_all(ends.get(at.run_id, 0)))
+        self._runs.queue({run_id: ends[run_id] for run_id in unread if run_id in ends})
+        return [at.run_id for at in in_topics if at.run_id not in ends]
 
     def _ends(self, run_ids: Iterable[str]) -> dict[str, int]:
         partitions = [topics.of_run(run_id) for run_id in run_ids]

@@ -85,6 +85,10 @@ class Position(NamedTuple):
         """Whether the view has read the run's end, and the run is still in its topic."""
         return self.phase == "finished" and self.listed == "finished"
 
+    def has_read_all(self, end: int) -> bool:
+        """Whether the run has finished, and the view has read it up to this end offset."""
+        return self.phase == "finished" and self.next_offset >= end and self.error is None
+
 
 def view_path(store: Store, name: str) -> Path | None:
     """The view's file, or None if the journal has never been written."""

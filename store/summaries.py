@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -181,10 +182,15 @@ class _Unpickler(pickle.Unpickler):
         return self._decoder
 
     def find_class(self, module_name: str, global_name: str) -> Any:
-        if global_name in _DATA_TYPES.get(module_name, ()):
-            return super().find_class(module_name, global_name)
-        if module_name.startswith(_DATA_PACKAGES):
-            found = super().find_class(module_name, global_name)
-            if isinstance(found, type) and found.__module__ == module_name:
-                return found
-        raise pickle.UnpicklingError(f"{module_name}.{global_name} is not data")
+        return _data_class(module_name, global_name)
+
+
+@cache
+def _data_class(module_name: str, name: str) -> Any:
+    if name in _DATA_TYPES.get(module_name, ()):
+        return getattr(import_module(module_name), name)
+    if module_name.startswith(_DATA_PACKAGES):
+        found = getattr(import_module(module_name), name)
+        if isinstance(found, type) and found.__module__ == module_name:
+            return found
+    raise pickle.UnpicklingError(f"{module_name}.{name} is not data")

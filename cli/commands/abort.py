@@ -6,9 +6,9 @@ import click
 
 from agent_journal.cli import output
 from agent_journal.cli.answers import steers_a_run
+from agent_journal.cli.journals import journal_of, open_journal
 from agent_journal.cli.options import PAUSED, json_option
 from agent_journal.cli.render import print_ending
-from agent_journal.cli.resources import journal_of, open_journal
 from agent_journal.fleet.loading import load_agent
 from agent_journal.replay.render import state_json
 

@@ -8,8 +8,9 @@ import click
 
 from agent_journal.cli import output
 from agent_journal.cli.filters import LABEL, repeated
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import journal_option, json_option
-from agent_journal.cli.resources import open_journal, selecting
+from agent_journal.cli.resources import selecting
 from agent_journal.consumers.query.runs import list_runs
 from agent_journal.consumers.query.selection import RunFilter
 from agent_journal.fleet import delete

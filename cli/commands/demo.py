@@ -14,9 +14,10 @@ from pathlib import Path
 import click
 
 from agent_journal.cli import output
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import journal_option, json_option
 from agent_journal.cli.render import runs_table
-from agent_journal.cli.resources import open_journal, selecting
+from agent_journal.cli.resources import selecting
 from agent_journal.consumers.query.runs import list_runs
 from agent_journal.consumers.query.selection import RunFilter
 from agent_journal.fleet.demo.scenes import Demo, DemoLine, open_demo

@@ -2,9 +2,9 @@
 
 from agent_journal.cli import output
 from agent_journal.cli.answers import steers_a_run
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import json_option
 from agent_journal.cli.render import print_ending
-from agent_journal.cli.resources import open_journal
 from agent_journal.replay.render import state_json
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from agent_journal.cli import output
+from agent_journal.cli.journals import journal_of, open_journal
 from agent_journal.cli.options import (
     POINT_HELP,
     TEXT,
@@ -16,7 +17,6 @@ from agent_journal.cli.options import (
     label_option,
 )
 from agent_journal.cli.redaction import redact_option
-from agent_journal.cli.resources import journal_of, open_journal
 from agent_journal.fleet.loading import load_agent
 from agent_journal.producer import RunState
 from agent_journal.producer.agent.agent import spec_of

@@ -12,9 +12,9 @@ from agent_journal.adapters.transcripts import Imported, import_transcripts
 from agent_journal.adapters.transcripts.follow import Follower
 from agent_journal.adapters.transcripts.formats import FORMATS
 from agent_journal.cli import output
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import Duration, journal_option, json_option, label_option
 from agent_journal.cli.redaction import patterns, redact_option
-from agent_journal.cli.resources import open_journal
 
 SKIPS_SHOWN_MAX = 10
 

@@ -2,7 +2,7 @@
 
 from agent_journal.cli import output
 from agent_journal.cli.answers import steers_a_run
-from agent_journal.cli.resources import open_journal
+from agent_journal.cli.journals import open_journal
 
 
 @steers_a_run

@@ -10,11 +10,11 @@ import click
 
 from agent_journal.cli import output
 from agent_journal.cli.foreground import Narrator, ask_on_terminal, release_on_signals
+from agent_journal.cli.journals import journal_of
 from agent_journal.cli.main import INTERRUPTED
 from agent_journal.cli.options import JSON, PAUSED, TEXT, journal_option, json_option, label_option
 from agent_journal.cli.redaction import redact_option
 from agent_journal.cli.render import print_ending, totals_line
-from agent_journal.cli.resources import journal_of
 from agent_journal.fleet.loading import load_runnable
 from agent_journal.producer import Agent, RunState
 from agent_journal.producer.agent.agent import first_event, run_agent

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import itemgetter
 from typing import get_args
@@ -20,12 +20,12 @@ from agent_journal.cli.filters import (
 from agent_journal.cli.options import journal_option, json_option
 from agent_journal.cli.render import runs_table
 from agent_journal.cli.resources import open_store, selecting
-from agent_journal.consumers.query.runs import RUN_COLUMNS, Order, SortKey, list_runs
+from agent_journal.consumers.query.runs import RUN_COLUMNS, Order, SortKey, iter_runs
 from agent_journal.consumers.query.selection import ListedStatus, Page, Row, RunFilter
 
 WATCH_EVERY_S = 1.0
 
-Rows = list[Row]
+Rows = Iterator[Row]
 
 
 @click.command()
@@ -61,7 +61,7 @@ def command(
 
     def read() -> Rows:
         with selecting(store, wanted) as selection:
-            return list_runs(selection, Page(limit), Order(sort, reverse))
+            yield from iter_runs(selection, Page(limit), Order(sort, reverse))
 
     if watch:
         _watch_screen(read) if sys.stdout.isatty() and not as_json else _watch_lines(read, as_json)
@@ -69,21 +69,23 @@ def command(
         output.print_json(read())
     elif as_csv:
         print_csv(RUN_COLUMNS, read())
-    elif rows := read():
-        output.print_table(runs_table(rows))
-    elif wanted != RunFilter():
-        output.echo("No run matches.")
-    else:
-        output.echo(f"No runs in {store.streams.address}. `agent-journal demo` makes a few.")
+    elif not output.print_in_parts(runs_table, read()):
+        empty = f"No runs in {store.streams.address}. `agent-journal demo` makes a few."
+        output.echo(empty if wanted == RunFilter() else "No run matches.")
 
 
 def _watch_screen(read: Callable[[], Rows]) -> None:
     from rich.live import Live
 
-    with Live(runs_table(read()), console=output.console(), auto_refresh=False) as live:
+    console = output.console()
+
+    def screen() -> output.Table:
+        return runs_table(list(read())[: console.height])
+
+    with Live(screen(), console=console, auto_refresh=False) as live:
         while True:
             time.sleep(WATCH_EVERY_S)
-            live.update(runs_table(read()[: live.console.height]), refresh=True)
+            live.update(screen(), refresh=True)
 
 
 def _watch_lines(read: Callable[[], Rows], as_json: bool) -> None:

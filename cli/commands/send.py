@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from agent_journal.cli import output
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import JSON, TEXT, by_option, journal_option
 from agent_journal.cli.redaction import redact_option
-from agent_journal.cli.resources import open_journal
 
 
 @click.command()

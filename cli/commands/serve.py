@@ -6,14 +6,14 @@ from functools import partial
 import click
 
 from agent_journal.cli import output
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.options import configured, host_option, journal_option, port_option
 from agent_journal.cli.redaction import redact_option
-from agent_journal.cli.resources import open_journal
 from agent_journal.cli.team import team_options
 from agent_journal.consumers.builtin import built_in
+from agent_journal.fleet.consumer_process import VIEWS, WATCHERS
 from agent_journal.fleet.web import DEFAULT_PORT, serve
 from agent_journal.fleet.web.access import TeamSettings
-from agent_journal.fleet.web.consumer_process import VIEWS, WATCHERS
 
 
 @click.command()

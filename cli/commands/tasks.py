@@ -12,6 +12,7 @@ import click
 
 from agent_journal.cli import output
 from agent_journal.cli.foreground import ask_on_terminal, release_on_signals
+from agent_journal.cli.journals import open_journal
 from agent_journal.cli.main import INTERRUPTED
 from agent_journal.cli.options import (
     PAUSED,
@@ -23,7 +24,6 @@ from agent_journal.cli.options import (
 )
 from agent_journal.cli.redaction import redact_option
 from agent_journal.cli.render import status_of
-from agent_journal.cli.resources import open_journal
 from agent_journal.harness import report
 from agent_journal.harness.backups import saved_paths
 from agent_journal.harness.board import Board, board_of

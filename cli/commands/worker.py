@@ -7,10 +7,10 @@ import threading
 import click
 
 from agent_journal.cli import output
+from agent_journal.cli.journals import journal_of
 from agent_journal.cli.main import INTERRUPTED
 from agent_journal.cli.options import journal_option
 from agent_journal.cli.redaction import redact_option
-from agent_journal.cli.resources import journal_of
 from agent_journal.fleet.loading import load_runnables
 from agent_journal.fleet.worker import Worker
 from agent_journal.producer.journal import store_of

@@ -3,7 +3,6 @@
 import shlex
 import sqlite3
 from contextlib import suppress
-from dataclasses import astuple
 from functools import cache
 from typing import NamedTuple
 
@@ -85,16 +84,17 @@ class Budgets(Consumer):
         is_child = state.parent is not None and state.parent.relation == "child"
         spend = Spend.of(state)
         copied = ctx.memory.get("copied", Spend())
-        own = Spend(
+        own = (
             spend.steps - copied.steps,
             spend.tokens - copied.tokens,
             spend.cost_usd,
             0 if is_child else spend.seconds,  # a child's time is part of its parent's
         )
-        unpriced = _NO_PRICE if own.tokens > 0 and state.totals.cost_usd is None else 0
+        has_tokens = spend.tokens > copied.tokens
+        unpriced = _NO_PRICE if has_tokens and state.totals.cost_usd is None else 0
         if state.uncounted and not run.log.finished:
             unpriced = _NO_PRICE if state.uncounted.has_tokens else _NO_USAGE
-        rows = [(run.id, *label, *astuple(own), unpriced) for label in state.labels.items()]
+        rows = [(run.id, *label, *own, unpriced) for label in state.labels.items()]
         ctx.db.executemany("REPLACE INTO spend VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         if run.log.finished or is_child:  # a child stops when its parent does
             ctx.db.execute("DELETE FROM unfinished WHERE run_id = ?", (run.id,))

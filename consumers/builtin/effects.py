@@ -68,9 +68,9 @@ class Effects(Consumer):
         }
         calls = [state.calls_by_id[each] for each in sorted(ids) if each in state.calls_by_id]
         calls += [state.calls_by_id[undone] for call in calls if (undone := _undoes(call))]
-        arbiter = self._arbiter_for(store_of(ctx))
-        keyed = [call for call in calls if call.id in state.keyed_calls]
-        arbiter.step(arbiter.entries_to_relay(run, keyed), run)
+        if keyed := [call for call in calls if call.id in state.keyed_calls]:
+            arbiter = self._arbiter_for(store_of(ctx))
+            arbiter.step(arbiter.entries_to_relay(run, keyed), run)
         rows = [row for call in calls if (row := _row(run, call))]
         ctx.db.executemany("REPLACE INTO effects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 

@@ -77,9 +77,10 @@ class Progress(Consumer):
         run = run_of(ctx)
         row = summary(run)
         ctx.db.execute(_SAVE_RUN, (*_columns(run, row), time.time_ns() // 1000, json.dumps(row)))
-        items = [(run.id, item["time"], json.dumps(item)) for item in awaited(run)]
         ctx.db.execute("DELETE FROM inbox WHERE run_id = ?", (run.id,))
-        ctx.db.executemany("INSERT INTO inbox VALUES (?, ?, ?)", items)
+        if row["needs_person"]:
+            items = [(run.id, item["time"], json.dumps(item)) for item in awaited(run)]
+            ctx.db.executemany("INSERT INTO inbox VALUES (?, ?, ?)", items)
         for received in run.log.unapplied.values():
             if isinstance(received.signal, Answer):
                 answers.add_answer(ctx.db, run, received.signal, None)

@@ -59,6 +59,11 @@ LATEST_FIRST = Order()
 
 def list_runs(selection: Selection, page: Page = WHOLE, order: Order = LATEST_FIRST) -> list[Row]:
     """Each run's summary, as of now. With a text in the filter, each also has its `match`."""
+    return list(iter_runs(selection, page, order))
+
+
+def iter_runs(selection: Selection, page: Page, order: Order) -> Iterator[Row]:
+    """`list_runs`, for a caller that can use the first rows before the last are parsed."""
     runs = selection.runs
     with selection.views.view("progress") as db:
         found = db.execute(
@@ -69,15 +74,13 @@ def list_runs(selection: Selection, page: Page = WHOLE, order: Order = LATEST_FI
             ORDER BY {order.sql}""",
             runs.values,
         ).fetchall()
-    rows = []
     for summary, updated_at, silent_after_ms, unpriced in found:
         row = as_of(selection.now_ms, json.loads(summary), silent_after_ms)
         idle_s = round(max(0.0, selection.now_ms / 1000 - updated_at), 3)
         row |= {"idle_s": idle_s if updated_at else None, "unpriced_turns": int(unpriced)}
         if selection.phrase is not None:
             row["match"] = selection.hits.get(row["run_id"])
-        rows.append(row)
-    return rows
+        yield row
 
 
 def as_of(now_ms: int, summary: Row, silent_after_ms: int | None) -> Row:

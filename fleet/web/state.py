@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from agent_journal.consumers.builtin import built_in
 from agent_journal.consumers.view import View, view_path
-from agent_journal.fleet.web.consumer_process import VIEWS, ConsumerProcess, ViewName
+from agent_journal.fleet.consumer_process import VIEWS, ConsumerProcess, ViewName
 from agent_journal.fleet.web.history import History
 from agent_journal.producer import Journal
 from agent_journal.producer.journal import store_of

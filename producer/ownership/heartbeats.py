@@ -1,16 +1,21 @@
-"""Heartbeats. They have their own thread, so that a blocked tool does not silence its run."""
+"""Heartbeats. A timer sends them, so that a blocked tool does not silence its run."""
 
+import logging
 import threading
 import time
 from typing import Any
 
 from agent_journal.producer.ownership.writer import Writer
-from agent_journal.producer.threads import in_thread, is_in_event_loop
+from agent_journal.producer.threads import in_pool, in_thread, is_in_event_loop
+from agent_journal.producer.timers import call_at
 from agent_journal.schemas.errors import Damaged, Fenced, Unavailable
 from agent_journal.schemas.events import Heartbeat
 
 # A tool may move its marker in a tight loop; moves closer together than this share a heartbeat.
 MARKER_GAP_S = 0.1
+RETRY_S = 0.1
+
+_log = logging.getLogger("agent_journal")
 
 
 class Heartbeats:
@@ -18,15 +23,14 @@ class Heartbeats:
 
     def __init__(self, writer: Writer, lease_s: float) -> None:
         self._writer = writer
-        self._quiet_s = lease_s / 3
+        self._quiet_s = max(0.01, lease_s / 3)
         self._marked = self._written = (writer.state.marker, writer.state.progress)
         """The marker and its data: as they are now, and as they were last written."""
         self._flushed_at = float("-inf")
         self._flushing = threading.Lock()
         self.activity: str | None = None
         """What the owner is waiting for, where the other events do not say."""
-        name = f"heartbeats-{writer.run.id}"
-        threading.Thread(target=self._send_while_owned, name=name, daemon=True).start()
+        self._check()
 
     def mark(self, marker: str, progress: Any = None) -> None:
         """Set the progress marker. It never blocks an event loop."""
@@ -54,14 +58,29 @@ class Heartbeats:
                 Heartbeat(marker=marked[0], activity=self.activity, progress=progress)
             )
 
-    def _send_while_owned(self) -> None:
+    def _check(self) -> None:
+        """It runs on the timers' thread, so a write is left to another."""
+        if self._writer.closed.is_set():
+            return
+        if (due := self._writer.wrote_at + self._quiet_s) > time.monotonic():
+            call_at(due, self._check)
+            return
+        try:
+            in_pool(self._send_if_quiet)
+        except RuntimeError:  # the process has too many threads just now
+            call_at(time.monotonic() + RETRY_S, self._check)
+
+    def _send_if_quiet(self) -> None:
         writer = self._writer
-        while not writer.closed.wait(max(0.01, writer.wrote_at + self._quiet_s - time.monotonic())):
-            try:
-                with writer.lock:
-                    if time.monotonic() - writer.wrote_at >= self._quiet_s:
-                        self.send()
-            except (Fenced, Damaged):
-                return  # the owner finds out at its next append
-            except Unavailable:
-                writer.closed.wait(self._quiet_s)
+        try:
+            with writer.lock:
+                if time.monotonic() - writer.wrote_at >= self._quiet_s:
+                    self.send()
+        except (Fenced, Damaged):
+            return  # the owner finds out at its next append
+        except Exception as error:
+            if not isinstance(error, Unavailable):
+                _log.warning("A heartbeat of run %s failed: %r", writer.run.id, error)
+            call_at(time.monotonic() + self._quiet_s, self._check)
+        else:
+            call_at(writer.wrote_at + self._quiet_s, self._check)

@@ -1,8 +1,7 @@
 """A finished call, reduced to what shows whether it repeats another."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from agent_journal.replay.calls import Call
 from agent_journal.replay.detect.noise import digest, digest_of_lines, edges, without_noise
@@ -40,8 +39,7 @@ _FILE_KEY = re.compile("path|file(_?name)?$")
 _CONTENT_KEY = re.compile("new|content|text|patch|replace|edit")
 
 
-@dataclass(frozen=True, slots=True)
-class Fingerprint:
+class Fingerprint(NamedTuple):
     """A summary of one call and its result, of bounded size."""
 
     seq: int

@@ -90,6 +90,9 @@ class Liveness:
                 f"{owner.host}, so the run needs a worker."
             )
             return alarm(SILENT, run.log.seq, summary)
+        oldest_ms = min([self._moved[1], *self._intents_ms.values()])
+        if run.log.heard_ms - oldest_ms < 1000 * self.slow_s:
+            return None  # the usual case: nothing in it is that old
         running = (call for call in run.state.open_calls.values() if call.status == "running")
         waits = [
             (call.attempt.intent.seq, self._intents_ms[call.id], f"call {call.id} ({call.tool})")

@@ -66,7 +66,7 @@ class _Effort:
     allowed: bool = False
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class _Seen:
     step: Fingerprint
     brought: Literal["news", "work", "dud", "retry"]

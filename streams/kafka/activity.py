@@ -10,6 +10,7 @@ import os
 import struct
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from confluent_kafka import KafkaException, Producer
 
@@ -22,15 +23,17 @@ ACTIVITY = Partition("activity")
 ACTIVITY_CONFIG = {"retention.ms": "600000", "segment.ms": "600000"}
 # Of a larger append only the last offset is sent, and readers fetch it from its own topic.
 COPIED_BYTES_MAX = 64 * 1024
+UNSENT_MAX = 50
 FLUSH_WAIT_S = 1.0
 LOOK_FOR_TOPIC_EVERY_S = 0.5
+NEXT_FETCH_WAIT_S = 0.02
 
 _PACE = Pace(least_ms=10, per_partition_ms=0, quiet_ms=500)
 _HEADER = struct.Struct(">iqq")  # the record's partition, offset and time; the key is its topic
 _PRODUCER = {
     "acks": 1,
     "enable.idempotence": False,
-    "linger.ms": 10,
+    "linger.ms": 20,
     "queue.buffering.max.kbytes": 8192,
     "delivery.report.only.error": True,
 }
@@ -48,13 +51,13 @@ class Announcer:
     def announce(self, partition: Partition, records: Sequence[Record]) -> None:
         if sum(len(record.value or b"") for record in records) > COPIED_BYTES_MAX:
             records = [records[-1]._replace(value=None)]
-        try:
+        with suppress(KafkaException, BufferError):
             for offset, time_ms, value, _ in records:
                 copy = _HEADER.pack(partition.number, offset, time_ms) + (value or b"")
                 self._producer.produce(self._topic, copy, partition.topic.encode(), partition=0)
-            self._producer.poll(0)  # discards the reports of failures
-        except (KafkaException, BufferError):
-            pass
+        if len(self._producer) > UNSENT_MAX:  # failures count until a poll discards their reports
+            with suppress(KafkaException):
+                self._producer.poll(0)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -76,7 +79,7 @@ class KafkaActivity:
     def poll(self, timeout_s: float) -> dict[Partition, Growth]:
         self._follow_once_created()
         found: dict[Partition, Growth] = {}
-        for copy in self._tail.poll(timeout_s).get(ACTIVITY, ()):
+        for copy in self._next_copies(timeout_s):
             if not (copy.key and copy.value and len(copy.value) >= _HEADER.size):
                 continue
             number, offset, time_ms = _HEADER.unpack_from(copy.value)
@@ -89,6 +92,12 @@ class KafkaActivity:
 
     def close(self) -> None:
         self._tail.close()
+
+    def _next_copies(self, timeout_s: float) -> list[Record]:
+        """The client fetches only when its queue is empty, so newer copies may follow."""
+        waiting = self._tail.poll(0).get(ACTIVITY, [])
+        wait_s = min(timeout_s, NEXT_FETCH_WAIT_S) if waiting else timeout_s
+        return waiting + self._tail.poll(wait_s).get(ACTIVITY, [])
 
     def _follow_once_created(self) -> None:
         """The first writer creates the topic, because a reader may lack the right to."""

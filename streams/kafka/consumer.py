@@ -17,7 +17,7 @@ PAUSE_MS_MAX = 1000
 # A client keeps state for every topic that it has read, even a deleted one, and gets slower with
 # each. So it is replaced once it has dropped this many.
 DROPPED_MAX = 500
-MEMBERSHIP_CACHE_S = 0.2
+MEMBERSHIP_CACHE_S = 0.5
 SESSION_TIMEOUT_MS = 6000  # the least that brokers allow by default
 
 _FATAL = {KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED}
@@ -160,12 +160,14 @@ class KafkaMembership:
 
     def owned(self) -> set[int]:
         if time.monotonic() >= self._due:
-            self._due = time.monotonic() + MEMBERSHIP_CACHE_S
             for message in self._consumer.consume(BATCH_RECORDS, 0):
                 _check(self._settings, message)
-            self._owned = {place.partition for place in self._consumer.assignment()}
+            assigned = self._consumer.assignment()
+            self._owned = {place.partition for place in assigned}
             # The records are not needed here, and fetching them would load the broker.
-            self._consumer.pause(self._consumer.assignment())
+            self._consumer.pause(assigned)
+            # A member that has nothing may be in the middle of joining.
+            self._due = time.monotonic() + (MEMBERSHIP_CACHE_S if assigned else 0)
         return self._owned
 
     def close(self) -> None:

@@ -137,8 +137,7 @@ class EmbeddedStreams:
         if not self._file.exists():
             return {}
         with self._reader.reading() as db:
-            logs = {each: find_log(db, each) for each in partitions}
-        return {each: log.end for each, log in logs.items() if log}
+            return tables.find_ends(db, list(partitions))
 
     def version(self) -> int:
         """A number that changes whenever anything is committed."""

@@ -1,5 +1,6 @@
 """The tables of the embedded journal, and how records are stored in them."""
 
+import json
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -57,6 +58,14 @@ _FIND_LOG = f"""
     SELECT logs.id, compact, ends.log, {_END} FROM (SELECT 1)
     LEFT JOIN logs ON logs.topic = :topic AND logs.number = :number
     LEFT JOIN ends ON ends.topic = :topic AND ends.number = :number"""
+# Of each partition in a JSON array that exists: its index there, and its end.
+_FIND_ENDS = f"""
+    SELECT asked.key, {_END} FROM json_each(?) AS asked
+    LEFT JOIN logs ON logs.topic = json_extract(asked.value, '$[0]')
+        AND logs.number = json_extract(asked.value, '$[1]')
+    LEFT JOIN ends ON ends.topic = json_extract(asked.value, '$[0]')
+        AND ends.number = json_extract(asked.value, '$[1]')
+    WHERE logs.id IS NOT NULL OR ends.log IS NOT NULL"""
 ALL_ENDS = f"SELECT topic, number, (last_offset & {OFFSET_MASK}) + 1 FROM ends"
 TOTAL_OF_ENDS = "SELECT count(*), total(last_offset) FROM ends"
 # With no such log the row id is text, which SQLite refuses.
@@ -103,6 +112,12 @@ def find_log(db: sqlite3.Connection, partition: Partition) -> Log | None:
     if log_id is None or noted_id not in (None, log_id):
         return Log(None, compact, end)
     return Log(log_id << OFFSET_BITS, compact, end)
+
+
+def find_ends(db: sqlite3.Connection, partitions: list[Partition]) -> dict[Partition, int]:
+    """The end offsets of those that exist."""
+    rows = db.execute(_FIND_ENDS, (json.dumps(partitions),))
+    return {partitions[index]: end for index, end in rows}
 
 
 def delete_topic(db: sqlite3.Connection, topic: str) -> None:

@@ -22,7 +22,7 @@ from . import internals, workload
 from .checker import Finding, History, judge
 from .internals import AppendUnconfirmed, NoSuchTopic, Partition, Record, TooLarge
 
-LEASE_S = 3600  # of simulated time; so long that no heartbeat thread wakes in real time
+LEASE_S = 3600  # of simulated time; so long that no heartbeat is due in real time
 CLOCK_STEP_MS = 1000 * LEASE_S + 1
 RECORD_BYTES_MAX = 16_000
 STORMY_STEPS = 400

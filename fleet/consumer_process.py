@@ -21,6 +21,7 @@ from agent_journal.consumers.builtin.progress import Progress
 from agent_journal.consumers.group import Factory, Member, follow_all
 from agent_journal.consumers.query.selection import ViewName
 from agent_journal.consumers.runtime import catch_up
+from agent_journal.consumers.view import view_path
 from agent_journal.schemas.errors import JournalError
 from agent_journal.store.store import Store
 from agent_journal.streams import connect
@@ -80,6 +81,7 @@ class ConsumerProcess:
                 if line == _CAUGHT_UP:
                     self.caught_up = True
                 elif line == _IDLE:
+                    self.caught_up = True
                     self._was_idle.set()
                 else:
                     with suppress(ValueError):  # a killed process can leave half a line
@@ -114,11 +116,13 @@ def main() -> None:
     members = [Member(name, each, shared=name not in VIEWS) for name, each in factories.items()]
 
     def run() -> None:
-        # Run the progress consumer alone first, because the page is waiting for the list of runs.
         with suppress(JournalError):
-            if view := catch_up(Progress(), store):
-                view.close()
-        server.send(_CAUGHT_UP)
+            # The page is waiting for the list of runs, which must not wait for views to be built.
+            paths = [view_path(store, name) for name in factories]
+            if not all(path and path.exists() for path in paths):
+                if view := catch_up(Progress(), store):
+                    view.close()
+                server.send(_CAUGHT_UP)
         following.set()
         follow_all(members, store, stopping, on_idle=cache(lambda: server.send(_IDLE)))
 
