@@ -217,7 +217,10 @@ def signal(trial: Trial) -> Figures:
 
 
 def wake(trial: Trial) -> Figures:
-    """From sending a message until the worker has applied it, which is before the next request."""
+    """From sending a message until the worker has applied it, which is before the next request.
+
+    It leaves out the fixed time for which workers leave a chat to the service that drives it.
+    """
     journal = trial.journal
     store = store_of(journal)
     (trial.folder / "chat.py").write_text(CHAT)
@@ -237,6 +240,7 @@ def wake(trial: Trial) -> Figures:
 
     def woken_s(run_id: str) -> float:
         run = store.read(run_id)
+        held_s = run.state.hold_ms / 1000 if trial.python == sys.executable else 0
         journal.say(run_id, "Go on")
         events = []
         wait_until(
@@ -244,7 +248,7 @@ def wake(trial: Trial) -> Figures:
         )
         applied = next(each for each in events if isinstance(each, SignalApplied))
         assert applied.command is not None
-        return (applied.time - applied.command.time).total_seconds()
+        return (applied.time - applied.command.time).total_seconds() - held_s
 
     with ScriptedApi(lambda _request: say("Yes.")) as api:
         os.environ.update(api.environment)
