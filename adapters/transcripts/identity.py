@@ -25,7 +25,7 @@ from agent_journal.adapters.transcripts.formats.parser import Parser, RunFacts
 from agent_journal.adapters.transcripts.items import Item, MessageItem, ReplyItem, SubagentItem
 from agent_journal.replay.formats import text_of
 from agent_journal.replay.run import Run, damaged
-from agent_journal.schemas.base import UNSTAMPED, Record
+from agent_journal.schemas.base import UNSTAMPED, Model, Record
 from agent_journal.schemas.events import (
     Event,
     Heartbeat,
@@ -166,8 +166,8 @@ def scan_transcript(
 class LogOnlyRun(Run):
     """A run that builds no state, so that its memory does not grow with its length."""
 
-    def feed(self, record: Record) -> Event | None:
-        return self.log.feed(record)
+    def feed(self, record: Record, content: Model | None = None) -> Event | None:
+        return self.log.feed(record, content)
 
 
 @dataclass(slots=True)
