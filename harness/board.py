@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agent_journal.harness.own_files import OwnFiles
-from agent_journal.harness.plan import Plan, Task, TaskId, plan_of
+from agent_journal.harness.plan import Plan, Task, TaskId, TaskStatus, plan_of
 from agent_journal.replay.calls import Call
 from agent_journal.replay.formats import text_of
 from agent_journal.replay.state import RunState
@@ -24,7 +24,7 @@ class TaskState:
     """One task's status and history."""
 
     task: Task
-    status: str
+    status: TaskStatus
     attempts: int = 0
     """How many attempts have ended."""
     failures: int = 0
@@ -133,7 +133,7 @@ class Board:
     revision: int = 0
     """Increases whenever a task's state changes."""
 
-    def with_status(self, status: str) -> list[TaskState]:
+    def with_status(self, status: TaskStatus) -> list[TaskState]:
         return [each for each in self.tasks.values() if each.status == status]
 
     def awaited_by(self, task: Task) -> list[TaskId]:

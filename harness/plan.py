@@ -9,12 +9,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from agent_journal.schemas.errors import UsageError
 from agent_journal.schemas.values import escape_surrogates
 
-STATUSES = ("pending", "done", "blocked")
+TaskStatus = Literal["pending", "done", "blocked"]
+STATUSES: tuple[TaskStatus, ...] = get_args(TaskStatus)
 TASKS_MAX = 5000
 FILE_BYTES_MAX = 16 * 2**20
 ID_CHARS_MAX = 80
@@ -45,7 +46,7 @@ class Task:
     id: TaskId
     goal: str
     check: str
-    status: str = "pending"
+    status: TaskStatus = "pending"
     after: tuple[TaskId, ...] = ()
     protected: tuple[str, ...] | None = None
 

@@ -8,6 +8,7 @@ from agent_journal.replay.state import RunState
 from agent_journal.schemas.entries import CatalogEntry
 from agent_journal.schemas.errors import JournalError, RunBusy
 from agent_journal.schemas.events import Event, RunFinished, RunStarted
+from agent_journal.schemas.vocabulary import ReleaseReason
 from agent_journal.store.store import Store
 
 
@@ -37,7 +38,7 @@ class BulkWriter:
         self.append([ending])
         self._writer.store.catalog.add(CatalogEntry(run_id=self.state.run_id, state="finished"))
 
-    def release(self, reason: str, detail: str | None = None) -> None:
+    def release(self, reason: ReleaseReason, detail: str | None = None) -> None:
         """Release the run, if it is still owned and the journal can be written."""
         try:
             if not self._writer.closed.is_set():

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from agent_journal.schemas.events import Owner, QuestionAsked, ToolIntent, ToolResult
 from agent_journal.schemas.signals import Answer
+from agent_journal.schemas.vocabulary import AnswerDecision, CallStatus
 
 # Effects that are safe to repeat after a crash. Any other value is treated as at_most_once.
 REPEATABLE = frozenset({"read", "idempotent", "local"})
@@ -25,8 +26,8 @@ class Question:
     answer: Answer | None = None
 
     @property
-    def decision(self) -> str | None:
-        return self.answer.decision if self.answer else None
+    def decision(self) -> AnswerDecision | None:
+        return cast(AnswerDecision, self.answer.decision) if self.answer else None
 
     @property
     def is_granted(self) -> bool:
@@ -112,10 +113,10 @@ class Call:
         return self.approval.asked.args if self.approval and self.correction else self.args
 
     @property
-    def status(self) -> str:
+    def status(self) -> CallStatus:
         """pending, awaiting_approval, running, in_doubt, or its result's status."""
         if self.outcome:
-            return self.outcome.status
+            return cast(CallStatus, self.outcome.status)
         attempt = self.attempt
         if attempt and not attempt.result and not attempt.resolution:
             if not attempt.abandoned:

@@ -1,7 +1,7 @@
 """Pure decisions of a run's owner: what a call needs next, and what pending signals decide."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from agent_journal.replay.business_keys import current_request
 from agent_journal.replay.calls import APPROVED, OBSERVED, REPEATABLE, Call
@@ -9,6 +9,7 @@ from agent_journal.replay.run import Run
 from agent_journal.replay.state import RunState
 from agent_journal.schemas.events import Event, SignalApplied, ToolResult
 from agent_journal.schemas.signals import Alarm, Answer, Command, Signal, origin_of
+from agent_journal.schemas.vocabulary import IntentEffect, ResultStatus
 
 RECONCILER = "reconcile"
 DONE_WITHOUT_RESULT = "The call was carried out, but its result is not known. Do not repeat it."
@@ -21,7 +22,7 @@ Action = Literal[
 class CallRules(NamedTuple):
     """What a tool's policy says about one call."""
 
-    effect: str
+    effect: IntentEffect
     needs_approval: bool
     approval_is_outdated: bool
     """It was asked about other arguments or under another schema, or its signature is bad."""
@@ -53,7 +54,7 @@ def is_approver(approvers: Sequence[str], name: str, groups: Sequence[str]) -> b
     return not approvers or not {name, *groups}.isdisjoint(approvers)
 
 
-def _is_in_doubt(call: Call, effect: str) -> bool:
+def _is_in_doubt(call: Call, effect: IntentEffect) -> bool:
     """The tool's effect class counts too: it may have become stricter since the attempt began."""
     attempt = call.attempt
     if attempt is None or attempt.result or attempt.resolution:
@@ -114,7 +115,7 @@ def result_from(call: Call, answer: Answer, attempt: int) -> ToolResult:
     )
 
 
-def not_run(call: Call, status: str, value: Any, **more: Any) -> ToolResult:
+def not_run(call: Call, status: ResultStatus, value: Any, **more: Any) -> ToolResult:
     """The result of a call that is closed without running. It never hides an earlier attempt."""
     happened = call.happened
     if happened is not False and call.is_effect:
@@ -184,7 +185,7 @@ def _decided(call: Call) -> ToolResult | None:
         if answer.decision != "duplicate":
             return not_run(call, "error", f"Its business key was refused ({answer.decision}).")
         shared = {"source": "duplicate", "blocks": answer.blocks, "content": answer.content}
-        return not_run(call, answer.status or "ok", answer.value, **shared)
+        return not_run(call, cast(ResultStatus, answer.status or "ok"), answer.value, **shared)
     return None
 
 

@@ -8,6 +8,7 @@ from agent_journal.replay.state import RunState
 from agent_journal.schemas.events import RunFinished
 from agent_journal.schemas.limits import truncate
 from agent_journal.schemas.values import as_text
+from agent_journal.schemas.vocabulary import Outcome
 
 ARGS_CHARS_MAX = 200
 # The report is one event, which must fit however long the run was.
@@ -74,7 +75,7 @@ def outcomes_to_settle(state: RunState) -> list[Call]:
 
 
 def ending(
-    state: RunState, outcome: str, next_steps: Iterable[str] = (), **fields: Any
+    state: RunState, outcome: Outcome, next_steps: Iterable[str] = (), **fields: Any
 ) -> RunFinished:
     """The last event of a run: what it completed, what is in doubt, and what to try next."""
     return RunFinished(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from agent_journal.replay.call_state import CallState
 from agent_journal.replay.conversation import Conversation, Exchange
@@ -49,17 +49,25 @@ from agent_journal.schemas.vocabulary import (
     GATEWAY_START,
     REARRANGED,
     STEP_RECORDED,
+    CommandAction,
+    Outcome,
+    PauseReason,
+    QuestionKind,
     RunStatus,
 )
 
 _NEEDS_A_WORKER = ("queued", "shutdown")
-# The questions that a command answers, by its action.
-ANSWERED_BY = {
+_ANSWERED_BY: dict[CommandAction, tuple[QuestionKind, ...]] = {
     "message": ("input", "stuck", "check_in"),
     "resume": ("stuck", "check_in"),
     "reset": ("stuck",),
     "budget": ("budget",),
 }
+
+
+def kinds_answered_by(command: Command) -> tuple[QuestionKind, ...]:
+    """The kinds of question that a command answers."""
+    return _ANSWERED_BY.get(cast(CommandAction, command.action), ())
 
 
 def stop_after(stop: Command | None, command: Command) -> Command | None:
@@ -69,6 +77,11 @@ def stop_after(stop: Command | None, command: Command) -> Command | None:
     if stop is not None and stop.action != "pause":
         return stop
     return {"pause": command, "resume": None}.get(command.action, stop)
+
+
+def pause_reason(state: "RunState", default: PauseReason) -> PauseReason:
+    """Why an unfinished run is paused, or `default` if it is not."""
+    return cast(PauseReason, state.reason or default)
 
 
 def child_started_by(note: Note) -> str | None:
@@ -91,7 +104,7 @@ class RunState(CallState):
     reason: str | None = None
     """Why it is paused, or why it finished as it did."""
     detail: str | None = None
-    outcome: str | None = None
+    outcome: Outcome | None = None
     result: Any = None
     completed: list[str] = field(default_factory=list)
     next_steps: list[str] = field(default_factory=list)
@@ -245,7 +258,7 @@ class RunState(CallState):
 
     def _finish(self, event: RunFinished) -> None:
         self._set_owner(None, "finished", event.reason)
-        self.outcome = event.outcome
+        self.outcome = cast(Outcome, event.outcome)
         self.result = event.result
         self.completed = event.completed
         self.next_steps = event.next_steps
@@ -355,7 +368,7 @@ class RunState(CallState):
                     )
                 )
         for seq, question in list(self.open_questions.items()):
-            if question.asked.kind in ANSWERED_BY.get(command.action, ()):
+            if question.asked.kind in kinds_answered_by(command):
                 del self.open_questions[seq]
 
     def _deliver(self, command: Command) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from agent_journal.schemas.vocabulary import ReleaseReason, ResultStatus
+
 
 class JournalError(Exception):
     """The base class of every error that agent-journal raises."""
@@ -50,9 +52,11 @@ class Paused(JournalError):
     is waiting, if there is one.
     """
 
-    def __init__(self, message: str, reason: str = "operator", call: str | None = None) -> None:
+    def __init__(
+        self, message: str, reason: ReleaseReason = "operator", call: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason: ReleaseReason = reason
         self.call = call
 
 
@@ -69,9 +73,9 @@ class ToolFailed(JournalError):
     `status` is the result's status, such as "error" or "denied". `value` is the recorded result.
     """
 
-    def __init__(self, message: str, status: str = "error", value: Any = None) -> None:
+    def __init__(self, message: str, status: ResultStatus = "error", value: Any = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status: ResultStatus = status
         self.value = value
 
 

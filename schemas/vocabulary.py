@@ -24,6 +24,7 @@ ReleaseReason = PauseReason | Literal["queued", "shutdown"]
 ClaimReason = Literal["free", "dead", "expired", "forced"]
 
 Effect = Literal["read", "idempotent", "at_most_once", "local"]
+IntentEffect = Effect | Literal["observed"]
 ResultStatus = Literal["ok", "error", "denied", "skipped", "unknown"]
 CallStatus = ResultStatus | Literal["pending", "awaiting_approval", "running", "in_doubt"]
 

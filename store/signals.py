@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import TypeVar, cast
 from uuid import uuid4
 
 from agent_journal.replay.decisions import late_alarms
@@ -14,6 +14,7 @@ from agent_journal.schemas.base import now
 from agent_journal.schemas.codec import encode
 from agent_journal.schemas.errors import NoSuchRun, UsageError
 from agent_journal.schemas.signals import Alarm, Answer, Command, Signal
+from agent_journal.schemas.vocabulary import AnswerDecision
 from agent_journal.store import topics
 from agent_journal.store.store import Store
 from agent_journal.store.topics import EntryReader
@@ -27,7 +28,7 @@ class Decision:
     """The answer that won. `won` is False if another answer came before the caller's."""
 
     won: bool
-    decision: str
+    decision: AnswerDecision
     sender: str
     comment: str | None = None
 
@@ -50,7 +51,11 @@ def answer(store: Store, run: Run, reply: Answer) -> Decision:
     if not run.log.is_answered(reply.asked_seq):
         reply = _send_answer(store, run, reply)
     first = run.log.answers[reply.asked_seq]
-    return Decision(first.id == reply.id, first.decision, first.sender, first.comment)
+    return decision_of(first, won=first.id == reply.id)
+
+
+def decision_of(first: Answer, *, won: bool) -> Decision:
+    return Decision(won, cast(AnswerDecision, first.decision), first.sender, first.comment)
 
 
 def send_late(store: Store, run: Run, late: Answer) -> None:

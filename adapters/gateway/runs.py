@@ -16,9 +16,8 @@ from agent_journal.adapters.recording.requests import Part, Request
 from agent_journal.adapters.recording.runs import RecordedRun
 from agent_journal.producer.commands import set_limits
 from agent_journal.producer.ownership.session import Aborting, Session, claim
-from agent_journal.producer.ownership.starting import first_event
 from agent_journal.producer.services import Services
-from agent_journal.producer.steps.children import begin_child
+from agent_journal.producer.steps.children import begin_observed_child
 from agent_journal.producer.steps.doubts import ask_person
 from agent_journal.producer.steps.escalation import Escalation
 from agent_journal.producer.steps.permits import record_results, report_late
@@ -26,7 +25,7 @@ from agent_journal.replay.calls import REPEATABLE, Call
 from agent_journal.replay.divergence import DIVERGED
 from agent_journal.replay.log import LogFold
 from agent_journal.replay.run import Run
-from agent_journal.replay.state import RunState
+from agent_journal.replay.state import RunState, pause_reason
 from agent_journal.schemas.errors import (
     Damaged,
     Fenced,
@@ -250,13 +249,8 @@ class DurableRuns(Recorder):
         """It is linked even if the run is stopped, so that its refusal cannot pass for a result."""
         above = self._own(parent).session
         number = len(parent.children_of(call))
-        run_id, link = begin_child(above, call.attempts[-1].intent, f"#{number}")
-        started = first_event(
-            self._services,
-            request.prompt,
-            above.state.agent,
-            labels=above.state.labels,
-            parent=link,
+        run_id, started = begin_observed_child(
+            above, call.attempts[-1].intent, f"#{number}", request.prompt
         )
         child = RunHistory(RunState(run_id), parent)
         self._own(child, started)
@@ -331,7 +325,7 @@ def childs_pause(child: RunHistory) -> Paused:
     why = state.detail if state.status == "paused" else "It lost its connection to the gateway."
     return Paused(
         f"Its child, run {state.run_id}, is paused. {why} Then start the program again.",
-        state.reason or "error",
+        pause_reason(state, "error"),
     )
 
 

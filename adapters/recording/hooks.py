@@ -17,6 +17,7 @@ from agent_journal.replay.calls import Call
 from agent_journal.replay.report import call_summary
 from agent_journal.schemas.errors import JournalError, Paused
 from agent_journal.schemas.events import ToolResult
+from agent_journal.schemas.vocabulary import ResultStatus
 
 POLL_S = 0.1
 
@@ -56,7 +57,7 @@ class Hooks:
         calls = reversed(recorded.state.open_calls.values())
         return recorded, next((c for c in calls if c.provider_id == hook.get("tool_use_id")), None)
 
-    def _keep(self, hook: Json, status: str, value: Any) -> None:
+    def _keep(self, hook: Json, status: ResultStatus, value: Any) -> None:
         with self._recorder.lock:
             recorded, call = self._find(hook)
             recorded.unsent = {

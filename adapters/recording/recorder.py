@@ -17,12 +17,11 @@ from agent_journal.producer.commands import set_limits
 from agent_journal.producer.journal import services_of
 from agent_journal.producer.ownership.controls import Controls, Interrupted
 from agent_journal.producer.ownership.session import Aborting, Session, claim
-from agent_journal.producer.ownership.starting import first_event
 from agent_journal.producer.redaction import Redactor
 from agent_journal.producer.services import Services
 from agent_journal.producer.steps.budgets import limit_names
 from agent_journal.producer.steps.calls import begin_call, close_unrun
-from agent_journal.producer.steps.children import begin_child
+from agent_journal.producer.steps.children import begin_observed_child
 from agent_journal.producer.steps.permits import STOPPED
 from agent_journal.producer.steps.requests import CallRequest
 from agent_journal.producer.steps.turns import Turn, begin_turn, record_input
@@ -326,14 +325,7 @@ class Recorder:
         self.check_stop(found.run)
         above = found.run.session
         intent = found.call.attempt.intent if found.call and found.call.attempt else None
-        run_id, link = begin_child(above, intent, None)
-        started = first_event(
-            self._services,
-            request.prompt,
-            above.state.agent,
-            labels=above.state.labels,
-            parent=link,
-        )
+        run_id, started = begin_observed_child(above, intent, None, request.prompt)
         session = self._claim(self._services.store.read(run_id), started, above)
         assert session is not None
         self.runs.append(RecordedRun(session, found.call))

@@ -69,7 +69,7 @@ class ResultItem:
 
     key: str | None
     content: Any
-    status: str = "unknown"
+    status: ResultStatus = "unknown"
     envelope: dict[str, Any] | None = None
     duration_ms: float | None = None
     thread: str | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from agent_journal.replay.calls import Call
 from agent_journal.replay.run import Run
-from agent_journal.replay.state import ANSWERED_BY, RunState
+from agent_journal.replay.state import RunState, kinds_answered_by
 from agent_journal.replay.waits import UNATTENDED, is_answered_by
 from agent_journal.schemas.events import Event, QuestionAsked
 from agent_journal.schemas.signals import Answer, Command, origin_of
@@ -81,7 +81,7 @@ def _is_answered_by_command(run: Run, asked: QuestionAsked) -> bool:
     """Whether a command that is not applied yet will answer it."""
     signals = (received.signal for received in run.log.unapplied.values())
     return any(
-        asked.kind in ANSWERED_BY.get(command.action, ()) or is_answered_by(asked, command)
+        asked.kind in kinds_answered_by(command) or is_answered_by(asked, command)
         for command in signals
         if isinstance(command, Command)
     )

@@ -23,7 +23,7 @@ from agent_journal.producer.ownership.starting import first_event, first_program
 from agent_journal.schemas.errors import Forbidden, NoSuchRun, NotStorable, UsageError
 from agent_journal.schemas.values import plain
 from agent_journal.store.label_budgets import LabelBudgets
-from agent_journal.store.signals import Decision, user_name
+from agent_journal.store.signals import Decision, decision_of, user_name
 
 B = TypeVar("B", bound=params.ActionBody)
 
@@ -187,5 +187,5 @@ def _earlier_answer(request: Request, run_id: str, body: params.AnswerBody) -> D
         if not question or question.seq == body.seq:
             return None
         if (first := history.run.log.answers.get(body.seq)) is not None:
-            return Decision(False, first.decision, first.sender, first.comment)
+            return decision_of(first, won=False)
     raise UsageError(f"Call {body.call} has no such question at seq {body.seq}: reload the inbox.")

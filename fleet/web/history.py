@@ -31,7 +31,7 @@ from agent_journal.schemas.events import (
     ToolIntent,
     ToolResult,
 )
-from agent_journal.schemas.vocabulary import REARRANGED
+from agent_journal.schemas.vocabulary import REARRANGED, CallStatus, Outcome, RunStatus
 
 _TOTALS = attrgetter(*Totals.__slots__)
 _COPIED_FIELDS = attrgetter(
@@ -58,9 +58,9 @@ class ConversationNode:
 class StateSnapshot(NamedTuple):
     """A run's state after one event, without the lists that only grow."""
 
-    status: str
+    status: RunStatus
     reason: str | None
-    outcome: str | None
+    outcome: Outcome | None
     detail: str | None
     owner: Owner | None
     working_s: float
@@ -81,7 +81,7 @@ class CallSnapshot(NamedTuple):
 
     id: str
     args: Any
-    status: str
+    status: CallStatus
     outcome: ToolResult | None
     attempts: int
     undone: bool

@@ -20,7 +20,7 @@ from agent_journal.producer.tools.functions import InvalidArguments
 from agent_journal.producer.tools.policy import business_key_of, needs_approval
 from agent_journal.producer.tools.signatures import Args
 from agent_journal.producer.tools.tool import AnyTool, function_of, secrets_of
-from agent_journal.replay.state import RunState
+from agent_journal.replay.state import RunState, pause_reason
 from agent_journal.schemas.errors import InDoubt, Paused, describe
 from agent_journal.schemas.events import ToolIntent, ToolResult
 from agent_journal.schemas.signals import Answer
@@ -184,4 +184,4 @@ def _run_child(
     message = f"Its child, run {run_id}, is paused. {state.detail}"
     if state.reason == "in_doubt":
         raise InDoubt(message, intent.call)
-    raise Paused(message, state.reason or "operator", intent.call)
+    raise Paused(message, pause_reason(state, "operator"), intent.call)

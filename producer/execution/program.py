@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from agent_journal.producer.execution.branches import Branches
 from agent_journal.producer.execution.calls import Finished, ToolCall, make_call, request_for
@@ -44,7 +44,7 @@ from agent_journal.schemas.errors import (
 )
 from agent_journal.schemas.events import ModelTurn, Note, ToolResult
 from agent_journal.schemas.limits import truncate
-from agent_journal.schemas.vocabulary import STEP_RECORDED, Outcome, WaitKind
+from agent_journal.schemas.vocabulary import STEP_RECORDED, Outcome, ResultStatus, WaitKind
 
 # How a model's calls are named: by their turn's seq, and their place in it.
 _POSITION = re.compile(r"\d+\.\d+")
@@ -178,7 +178,7 @@ class ProgramRun:
             return values.copied(result.value)  # the program may change it; the state must not
         said = truncate(values.as_text(result.value), 1000)
         message = f"Call {name} ({tool.name}) failed: {said}"
-        raise ToolFailed(message, result.status, result.value) from error
+        raise ToolFailed(message, cast(ResultStatus, result.status), result.value) from error
 
     async def make_call(
         self, executor: Executor, call: ToolCall, siblings: Container[str | None] = ()

@@ -27,6 +27,7 @@ from agent_journal.schemas.events import (
 )
 from agent_journal.schemas.limits import fit
 from agent_journal.schemas.signals import Alarm, Answer, Command, Signal, origin_of
+from agent_journal.schemas.vocabulary import ReleaseReason
 from agent_journal.store import signals
 
 DETAIL_CHARS_MAX = 2000
@@ -161,7 +162,7 @@ class Session:
         self._writer.finish(ending)
         self.update_keys()  # requests that never got an intent are now withdrawn
 
-    def release(self, reason: str, detail: str | None = None) -> None:
+    def release(self, reason: ReleaseReason, detail: str | None = None) -> None:
         """Release the run, if this session still owns it and the journal can be written."""
         with self.lock, suppress(JournalError):
             if not self.is_closed:

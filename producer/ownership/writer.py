@@ -14,6 +14,7 @@ from agent_journal.schemas.codec import Encoded, encode_and_read
 from agent_journal.schemas.entries import CatalogEntry
 from agent_journal.schemas.errors import Fenced, Unavailable
 from agent_journal.schemas.events import Event, ModelTurn, RunFinished, RunReleased
+from agent_journal.schemas.vocabulary import ReleaseReason
 from agent_journal.store import topics
 from agent_journal.store.catalog import GONE
 from agent_journal.store.store import Store
@@ -82,7 +83,9 @@ class Writer:
             self._read_back()
             self._check_still_owner()
 
-    def release(self, reason: str, detail: str | None = None, hold_ms: int | None = None) -> None:
+    def release(
+        self, reason: ReleaseReason, detail: str | None = None, hold_ms: int | None = None
+    ) -> None:
         self.append(RunReleased(reason=reason, detail=detail, hold_ms=hold_ms))
         self.store.update_summary(self.run)  # for whoever sends it a signal from this machine
 

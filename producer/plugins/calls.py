@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from agent_journal.producer.execution.blocking import run_blocking
 from agent_journal.producer.execution.executor import RUN_STOPPED
@@ -24,6 +24,7 @@ from agent_journal.schemas import values
 from agent_journal.schemas.errors import ToolFailed, UsageError
 from agent_journal.schemas.events import ToolResult
 from agent_journal.schemas.limits import truncate
+from agent_journal.schemas.vocabulary import ResultStatus
 
 _ERROR_CHARS_MAX = 1000
 # In a result's envelope: the framework would not have told the model of this error.
@@ -58,7 +59,7 @@ class FrameworkCall:
 class Result(NamedTuple):
     """A call's recorded result. `content` is None if the model is to be shown the value."""
 
-    status: str
+    status: ResultStatus
     value: Any
     content: Any
     envelope: dict[str, Any]
@@ -154,14 +155,15 @@ class FrameworkTool(Tool[..., Any]):
 
 
 def result_of(call: Call, result: ToolResult, error: BaseException | None) -> Result:
+    status = cast(ResultStatus, result.status)
     envelope = values.copied(result.envelope or {})
     if envelope.get(_UNHANDLED):
         reason = truncate(values.as_text(result.value), _ERROR_CHARS_MAX)
         message = f"Call {call.id} ({call.tool}) failed: {reason}"
-        raise ToolFailed(message, result.status, result.value) from (error and error.__cause__)
+        raise ToolFailed(message, status, result.value) from (error and error.__cause__)
     content = result.value if result.blocks else result.content
     if notice := correction_notice(call):
         content = (
             f"{notice}\n{values.as_text(result.value) if content is None else text_of(content)}"
         )
-    return Result(result.status, values.copied(result.value), values.copied(content), envelope)
+    return Result(status, values.copied(result.value), values.copied(content), envelope)

@@ -4,9 +4,10 @@ import secrets
 from hashlib import sha256
 
 from agent_journal.producer.ownership.session import Session
+from agent_journal.producer.ownership.starting import first_event
 from agent_journal.replay.calls import REPEATABLE
 from agent_journal.schemas.errors import UsageError
-from agent_journal.schemas.events import Note, Parent, ToolIntent
+from agent_journal.schemas.events import Note, Parent, RunStarted, ToolIntent
 from agent_journal.schemas.vocabulary import CHILD_STARTED
 
 DEPTH_MAX = 16
@@ -44,3 +45,14 @@ def begin_child(
             session.append(Note(name=CHILD_STARTED, data=run_id, about=about))
         seq = intent.seq if intent else session.state.seq
     return run_id, Parent(run_id=session.run.id, seq=seq, relation="child")
+
+
+def begin_observed_child(
+    session: Session, intent: ToolIntent | None, name: str | None, goal: str
+) -> tuple[str, RunStarted]:
+    """`begin_child` for an observed program's sub-agent. Returns its id and its first event."""
+    run_id, link = begin_child(session, intent, name)
+    state = session.state
+    return run_id, first_event(
+        session.services, goal, state.agent, labels=state.labels, parent=link
+    )

@@ -20,7 +20,7 @@ from agent_journal.schemas.codec import encode
 from agent_journal.schemas.errors import Fenced, JournalError, NotStorable, describe
 from agent_journal.schemas.events import Note, ToolIntent, ToolResult
 from agent_journal.schemas.signals import Answer
-from agent_journal.schemas.vocabulary import CALL_RETRY, ResultStatus
+from agent_journal.schemas.vocabulary import CALL_RETRY, IntentEffect, ResultStatus
 from agent_journal.store import signals
 
 STOPPED = "Not run: the run was stopped."
@@ -252,7 +252,7 @@ def report_late(services: Services, intent: ToolIntent, result: ToolResult) -> N
     services.keys.step(list(entries_of(run, [found[0]])), own=run)
 
 
-def effect_of(session: Session, request: CallRequest) -> str:
+def effect_of(session: Session, request: CallRequest) -> IntentEffect:
     """The effect class that the call's intent records."""
     is_only_watched = session.is_observed and session.state.start is None
     return OBSERVED if is_only_watched else request.policy.effect

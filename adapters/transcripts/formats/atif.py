@@ -1,7 +1,7 @@
 """The Agent Trajectory Interchange Format, in which a turn and its results share a step."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from agent_journal.adapters.transcripts.formats.fields import (
     JsonObject,
@@ -24,6 +24,7 @@ from agent_journal.adapters.transcripts.items import (
     SubagentItem,
     UsageItem,
 )
+from agent_journal.schemas.vocabulary import Outcome, ResultStatus
 
 _OF_THE_STEP = frozenset(
     {"step_id", "timestamp", "source", "message", "model_name", "reasoning_content", "observation"}
@@ -60,7 +61,7 @@ class AtifParser(Parser):
         if self._ours:
             facts.goal = as_name(self._ours.get("goal"))
             facts.score = number(self._ours.get("score"))
-            facts.outcome = as_name(self._ours.get("outcome")) or "unknown"
+            facts.outcome = cast(Outcome, as_name(self._ours.get("outcome")) or "unknown")
             facts.states_outcome = True
             labels = as_object(self._ours.get("labels")).items()
             facts.labels |= {as_name(name) or "": as_name(value) or "" for name, value in labels}
@@ -94,7 +95,7 @@ class AtifParser(Parser):
             status = as_name(at(result, "extra", "status")) if self._ours else None
             if not status and (others := without(result, ("source_call_id", "content"))):
                 yield NoteItem("record", others | {"source_call_id": key})
-            yield ResultItem(key, result.get("content"), status or "unknown")
+            yield ResultItem(key, result.get("content"), cast(ResultStatus, status or "unknown"))
 
     def _reply(self, step: JsonObject) -> ReplyItem:
         made = objects(step.get("tool_calls"))

@@ -27,6 +27,7 @@ from agent_journal.adapters.transcripts.items import (
     status_of,
 )
 from agent_journal.replay.formats import text_of
+from agent_journal.schemas.vocabulary import ResultStatus
 
 _FENCE_OPENING = re.compile(r"```(?:bash|mswea_bash_command)\s*\n")
 _FENCE_CLOSING = "\n```"
@@ -158,7 +159,7 @@ def _cost_in(extra: JsonObject) -> float | None:
     return number(extra.get("cost", at(extra, "response", "usage", "cost"))) or None
 
 
-def _status(content: object, extra: JsonObject) -> str:
+def _status(content: object, extra: JsonObject) -> ResultStatus:
     """The text of an output comes from a template, which is a setting."""
     if (code := number(extra.get("returncode"))) is not None:
         return status_of(code != 0)

@@ -14,6 +14,7 @@ from agent_journal.adapters.transcripts.formats.fields import (
 )
 from agent_journal.adapters.transcripts.items import Item, MessageItem, Relation, UsageItem
 from agent_journal.replay.formats import OPENAI_CHAT, Format, text_of
+from agent_journal.schemas.vocabulary import Outcome
 
 # A repeated reply or call is recognised among about this many recent ones.
 REMEMBERED_MAX = 20_000
@@ -50,7 +51,7 @@ class RunFacts:
     """The session that this one came from."""
     relation: Relation = "child"
     score: float | None = None
-    outcome: str = "unknown"
+    outcome: Outcome = "unknown"
     states_outcome: bool = False
     """Whether the transcript states `outcome`, so that the score does not decide it."""
     reason: str | None = None
