@@ -31,6 +31,17 @@ def test_filters_narrow_the_list_and_combine(cli, journal):
     assert cli("runs", "--search", "absent").stdout == "No run matches.\n"
 
 
+def test_a_list_of_thousands_has_one_heading_and_every_run_once(cli, journal):
+    run_ids = [f"r{number:04}" for number in range(2050)]
+    for run_id in run_ids:
+        plant(journal, run_id, started())
+
+    heading, *rows = cli("runs").stdout.splitlines()
+
+    assert sorted(row.split()[0] for row in rows) == run_ids
+    assert {row.index("running") for row in rows} == {heading.lower().index("status")}
+
+
 def test_a_journal_that_was_never_written_lists_nothing_and_stays_absent(cli, tmp_path):
     assert "No runs in" in cli("runs").stdout
     assert cli.json("runs", "--search", "a") == cli.json("verify") == []
