@@ -100,6 +100,7 @@ class Runtime:
 
         With `on_removed`, a subscriber that is slow or fails is taken out and passed to it.
         `on_idle` is called whenever the subscribers have handled every record that is known.
+        Without `on_removed`, it also returns if a view is deleted, for the caller to open another.
         """
         while not should_stop():
             try:
@@ -118,6 +119,8 @@ class Runtime:
                 names = ", ".join(each.name for each in self._subscribers)
                 _log.warning("Consumer %s will try again. %s", names, error)
                 time.sleep(1)
+                if on_removed is None and any(s.view.was_replaced() for s in self._subscribers):
+                    return
 
     def _reset(self) -> None:
         self._runs.close()
@@ -380,8 +383,10 @@ def follow(
     settings: RuntimeSettings | None = None,
 ) -> None:
     """Run a consumer until `stopping` is set. If `shared`, it divides runs with its group."""
-    with subscribed(consumer, store, rebuild=rebuild, shared=shared) as subscriber:
-        Runtime(store, [subscriber], settings).forever(stopping.is_set)
+    while not stopping.is_set():
+        with subscribed(consumer, store, rebuild=rebuild, shared=shared) as subscriber:
+            Runtime(store, [subscriber], settings).forever(stopping.is_set)
+        rebuild = False
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from agent_journal.schemas.errors import UsageError
+from agent_journal.schemas.errors import Unavailable, UsageError
 from agent_journal.store.store import Store
 from agent_journal.streams.sqlite.connection import Database, DatabaseFile
+from agent_journal.streams.sqlite.locks import FileReplaced
 
 ERROR_CHARS_MAX = 1000
 
@@ -129,6 +130,14 @@ class View:
     @property
     def db(self) -> sqlite3.Connection:
         return self._database.connection()
+
+    def was_replaced(self) -> bool:
+        """Whether its file has been deleted or replaced, so that it must be opened again."""
+        try:
+            self.rows("SELECT 1")
+        except Unavailable as error:
+            return isinstance(error.__cause__, FileReplaced)
+        return False
 
     def close(self) -> None:
         self._database.close()
