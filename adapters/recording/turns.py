@@ -56,7 +56,7 @@ class PendingTurn:
             said = data[: 4 * ERROR_CHARS_MAX].decode(errors="replace")
             self.fail(f"the upstream answered {status}: {said}")
         elif not isinstance(reply, dict) or turn_fields(reply)["format"] == "plain":
-            raise ModelError("The upstream's answer is no reply of a model: check its URL.")
+            raise ModelError("The upstream's answer is not a model's reply: check its URL.")
         else:
             self._deliver(reply)
 

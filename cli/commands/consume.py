@@ -106,7 +106,7 @@ def _show_lag(name: str | None, as_json: bool) -> None:
         output.echo(f"No consumer has a view of {store.streams.address} on this machine.")
         return
     cells = [(r["consumer"], r["runs_behind"], r["records_behind"], len(r["held"])) for r in rows]
-    output.print_table(output.table(("CONSUMER", ">RUNS BEHIND", ">RECORDS", ">HELD"), cells))
+    output.print_table(output.table(("CONSUMER", ">RUNS BEHIND", ">RECORDS", ">BLOCKED"), cells))
     for row in rows:
         for held in row["held"]:
             where = f"{row['consumer']} is blocked in {held['run_id']}"

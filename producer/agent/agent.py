@@ -286,7 +286,7 @@ def _checked(agent: Agent) -> AgentSpec:
                 f"{each.get('name')!r} to the agent's tools, beside this dict."
             )
     if unknown := set(tool_names(agent.recovery.exempt)) - tools.keys():
-        raise UsageError(f"Recovery exempts {min(unknown)}, which is no tool of this agent.")
+        raise UsageError(f"Recovery exempts {min(unknown)}, which is not a tool of this agent.")
     return AgentSpec(
         name=agent.name or starting.DEFAULT_AGENT_NAME,
         is_named=bool(agent.name),

@@ -41,7 +41,7 @@ class Policy:
         timeout: Seconds after which the call fails as "may have happened".
         retries: How many more times to try a failed call, with back-off and the same idempotency
             key. An "at_most_once" call is tried again only after it raised `NotDone`.
-        polls: Repeating the same call at intervals is expected, and is no loop.
+        polls: Repeating the same call at intervals is expected, and is not a loop.
 
     Raises:
         UsageError: An option cannot work as it is given.

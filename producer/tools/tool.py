@@ -146,7 +146,7 @@ def tool(function: Function | None = None, /, **options: Any) -> Any:
         retries: How many more times to try a failed call, with back-off and the same idempotency
             key. An "at_most_once" call is tried again only after it raised `NotDone`.
         secrets: Names of the credentials that it gets in `ctx.secrets`.
-        polls: Repeating the same call at intervals is expected, and is no loop.
+        polls: Repeating the same call at intervals is expected, and is not a loop.
 
     Raises:
         UsageError: The function or an option cannot work as it is declared.
