@@ -112,7 +112,7 @@ class Trial:
         shutil.copytree(self.address, original)
 
     def command(self, *args: object) -> None:
-        """Run a command in this process, so that starting Python is no part of it."""
+        """Run a command in this process, so that starting Python is not timed."""
         with Path(os.devnull).open("w") as null, redirect_stdout(null), redirect_stderr(null):
             try:
                 command_line.main(["--journal", self.address, *map(str, args)])

@@ -59,7 +59,7 @@ def _block(block: Any, place: str) -> dict[str, Any]:
         case {"type": str()}:
             return _plain(block, place)
         case _:
-            raise NotStorable(f'{place} is no content block; use a dict with a "type"')
+            raise NotStorable(f'{place} is not a content block; use a dict with a "type"')
 
 
 def _plain(value: Any, place: str) -> Any:

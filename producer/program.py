@@ -61,7 +61,8 @@ class Program(Generic[P, R]):
         self.version = version
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             raise UsageError(
-                f"{self.name!r} is no program name: give name= of up to 80 letters, digits, _, -."
+                f"{self.name!r} is not a valid program name: give name= of up to 80 letters, "
+                "digits, _ and -."
             )
         if not isinstance(version, str | None):
             raise UsageError(f'Program {self.name}: version must be text, such as "{version}".')

@@ -25,8 +25,8 @@ class Schedule:
             next(self.ticks_after(datetime.now(UTC)))
         except (CronSimError, StopIteration) as error:
             raise UsageError(
-                f"{text!r} is no schedule ({str(error) or 'it is never due'}): give a cron line "
-                f"and a time zone, such as {_EXAMPLE}."
+                f"{text!r} is not a valid schedule ({str(error) or 'it is never due'}): give a "
+                f"cron line and a time zone, such as {_EXAMPLE}."
             ) from None
 
     def ticks_after(self, moment: datetime) -> Iterator[datetime]:

@@ -95,11 +95,13 @@ def child_started_by(note: Note) -> str | None:
 class RunState(CallState):
     """A run as it was after the event `seq`: its status, conversation, calls and totals.
 
-    Treat it as read-only. Members that docs/python.md does not list are internal.
+    Treat it as read-only. docs/python.md lists its public members. The others serve the fold and
+    the run's owner, and may change.
     """
 
     run_id: str
     seq: int = 0
+    updated_at: datetime | None = None
     status: RunStatus = "queued"
     reason: str | None = None
     """Why it is paused, or why it finished as it did."""
@@ -113,28 +115,36 @@ class RunState(CallState):
     agent: str = ""
     agent_version: str | None = None
     """The version that started it."""
+    input: Any = None
+    labels: dict[str, str] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
+    parent: Parent | None = None
+    children: list[str] = field(default_factory=list)
+    format: str = ANTHROPIC.name
+
+    alarms: list[Alarm] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    marker: str | None = None
+    progress: Any = None
+    damage: list[Damage] = field(default_factory=list)
+
+    # The fields from here on are internal.
+
+    started: RunStarted | None = None
     claimed_version: str | None = None
     """The version of the latest owner that has one."""
     working_version: str | None = None
     """The version that made its latest call, or else the first that owned it."""
-    input: Any = None
-    labels: dict[str, str] = field(default_factory=dict)
-    limits: dict[str, float] = field(default_factory=dict)
     first_limits: dict[str, float] = field(default_factory=dict)
     budget_commands: list[Command] = field(default_factory=list)
     """What has changed `first_limits` into `limits`, for checking signatures."""
-    parent: Parent | None = None
     half_forked: bool = False
     """Whether it is a fork that is not fully copied. If the copy was killed, it cannot run."""
     uses_recording: bool = False
     """It was forked with `recorded=True`. A fork of such a fork must say so again."""
-    children: list[str] = field(default_factory=list)
-    started: RunStarted | None = None
-    updated_at: datetime | None = None
     working_s: float = 0.0
     """Time with an owner, up to each owner's last event."""
 
-    format: str = ANTHROPIC.name
     context: ContextStarted | None = None
     conversation: Conversation = field(default_factory=Conversation)
     named_turns: dict[str, ModelTurn] = field(default_factory=dict)
@@ -149,14 +159,8 @@ class RunState(CallState):
     """The pause or abort that is in force."""
     hold_ms: int = 0
     """How long workers leave it to the service that drives it, after a message or an answer."""
-    alarms: list[Alarm] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    marker: str | None = None
-    progress: Any = None
     activity: str | None = None
-
     unknown_events: list[UnknownEvent] = field(default_factory=list)
-    damage: list[Damage] = field(default_factory=list)
 
     _items: dict[int, MessageAdded | Exchange] = field(default_factory=dict)
 

@@ -40,7 +40,9 @@ def check_run_id(run_id: str) -> str:
     """Return `run_id` if it can name a topic."""
     if not isinstance(run_id, str) or not RUN_ID.fullmatch(run_id):
         shown = ascii(run_id)[:120]
-        raise UsageError(f"{shown} is no run id: use 1 to 100 letters, digits, '-' and '_'.")
+        raise UsageError(
+            f"{shown} is not a valid run id: use 1 to 100 letters, digits, '-' and '_'."
+        )
     return run_id
 
 

@@ -55,7 +55,7 @@ log = logging.getLogger("agent_journal")
 
 
 class Target(NamedTuple):
-    """Where a request goes. `format` is None if it is no request to a model."""
+    """Where a request goes. `format` is None if it is not a request to a model."""
 
     upstream: Upstream
     path: str

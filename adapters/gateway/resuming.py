@@ -155,7 +155,7 @@ def _next_replay(
 def _drop_interjection(router: Router, conversation: Conversation, request: Request) -> None:
     """Go back to before a message that the program added in the middle of the last exchange.
 
-    It may have asked for a summary to compact its history with, which is no final reply.
+    It may have asked for a summary to compact its history with, which is not a final reply.
     """
     reply = conversation.reply
     if not conversation.interjected or (reply and reply.calls):

@@ -242,7 +242,7 @@ class JsonFile:
             position = FilePosition(position.offset + len(data), next_number, data[-_TAIL_BYTES:])
             opening = _NOT_PADDING.search(line)
             if is_first and opening and opening[0] not in "[{":
-                problem = "it is not JSON, so it is no transcript: see `import --help`"
+                problem = "it is not JSON, so it is not a transcript: see `import --help`"
                 raise self.error(number, problem, NotJson)
             self._check_size(len(data), number)
             if opening is None:

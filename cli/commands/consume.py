@@ -78,7 +78,7 @@ def command(
 def _named(name: str) -> Consumer | type[Consumer]:
     found: Any = load(name) if ":" in name else built_in(name)
     if not (isinstance(found, Consumer) or Consumer in getattr(found, "__mro__", ())):
-        raise UsageError(f"{name} is no Consumer: subclass agent_journal.consumers.Consumer.")
+        raise UsageError(f"{name} is not a Consumer: subclass agent_journal.consumers.Consumer.")
     return found
 
 

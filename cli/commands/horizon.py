@@ -295,7 +295,7 @@ def _within(number: float, least: float, most: float) -> str:
 
 
 def _bounds(fit: Row, name: str, least: float, most: float) -> list[float | None]:
-    """The ends of an interval. One beyond the range that is shown is no useful bound."""
+    """The ends of an interval. One beyond the range that is shown is not a useful bound."""
     low, high = fit["intervals"][name]
     return [low if low and low >= least else None, high if high and high <= most else None]
 

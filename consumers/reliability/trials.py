@@ -241,7 +241,7 @@ class _NumberParser:
 def _marks_in(cells: Iterable[str]) -> set[str]:
     texts = (_DECORATION.sub("", cell).lower() for cell in cells)
     plain = (text for text in texts if _NUMERAL.fullmatch(text) and not _AMBIGUOUS.fullmatch(text))
-    # With several marks of one kind a cell may be a date or a version, so it is no evidence.
+    # With several marks of one kind a cell may be a date or a version, so it proves nothing.
     return {mark for text in plain if (mark := _mark_of(text)) and mark in text}
 
 

@@ -181,7 +181,7 @@ def budget(request: Request, query: params.BudgetQuery) -> Json:
 
 
 def diff(request: Request, query: params.DiffQuery) -> Json:
-    """Two runs side by side. It is empty if no other run is named, and this one is no fork."""
+    """Two runs side by side. It is empty if no other run is named, and this one is not a fork."""
     sides = read_sides(request, query.run)
     if sides is None:
         return {}

@@ -185,7 +185,7 @@ class Loop:
         finish_run(session, "failed", text, turn.stop_reason, [try_again])
 
     def _prompt_to_continue(self) -> None:
-        """An empty reply is no success. Each time that the run is resumed, it gets new tries."""
+        """An empty reply is a failure. Each time that the run is resumed, it gets new tries."""
         session = self._session
         items = reversed(session.state.conversation.items)
         turns = (item.turn for item in items if isinstance(item, Exchange))
@@ -239,7 +239,7 @@ class Loop:
         """Returns None if the call is wrong, and the model has been told why."""
         try:
             if (tool := self._agent.tools.get(call.tool)) is None:
-                raise InvalidArguments(f"There is no tool named {call.tool!r}.")
+                raise InvalidArguments(f"There is not a valid tool named {call.tool!r}.")
             args = function_of(tool).validate(copied(call.asked_args))  # the tool may change them
         except InvalidArguments as problem:
             if call.status == "in_doubt":

@@ -84,7 +84,7 @@ def _checked_duration(duration: Any) -> timedelta | datetime:
     is_number = isinstance(seconds, Real | Decimal) and not isinstance(seconds, bool)
     if not is_number or math.isnan(seconds) or float(seconds) > _WAIT_S_MAX:
         raise UsageError(
-            f"{duration!r} is no duration: give seconds, a timedelta or a datetime, of at most "
-            f"{WAIT_YEARS_MAX} years."
+            f"{duration!r} is not a valid duration: give seconds, a timedelta or a datetime, of at "
+            f"most {WAIT_YEARS_MAX} years."
         )
     return timedelta(seconds=max(0.0, float(seconds)))

@@ -129,5 +129,6 @@ def _busy(run: Run) -> RunBusy:
     assert owner is not None
     return RunBusy(
         f"Run {run.id} is owned by process {owner.pid} on {owner.host}: stop that worker, wait "
-        f"until it has been silent for {owner.lease_ms / 1000:g} s, or take over with --force."
+        f"until it has been silent for {owner.lease_ms / 1000:g} s, or take over with --force "
+        "(in Python, force=True)."
     )

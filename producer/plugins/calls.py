@@ -139,7 +139,7 @@ class FrameworkFunction(ToolFunction):
         return value
 
     def _check_inner_pause(self) -> None:
-        """A tool may catch its sub-agent's pause, but what it then returns is no result."""
+        """A tool may catch its sub-agent's pause, but what it then returns is not a result."""
         places = state_of(self._program).places.get(self._program.scope.innermost(), {})
         for place in places.values():
             place.check_halt()

@@ -92,7 +92,7 @@ def current_place(program: ProgramRun, agent: str | None = None) -> Place:
 
 
 def _branch_in(scope: Scope) -> tuple[str, bool]:
-    """A branch that was entered outside the running step is no part of the names inside it."""
+    """A branch that was entered outside the running step is not part of the names inside it."""
     entered = _branch.get()
     return entered[1:] if entered and entered[0] is scope else ("", scope.step is None)
 

@@ -80,15 +80,17 @@ def key_text(key: Any, args: Args) -> str:
     """A business key as text. Raises `UsageError` if it would not identify one effect."""
     text = str(key)
     if isinstance(key, bool) or not text.strip():
-        raise UsageError(f"{key!r} is no key; return None for a call that has none")
+        raise UsageError(f"{key!r} is not a valid key; return None for a call that has none")
     if _holds_set(key):
-        raise UsageError("a set is no key, because its order differs between processes; sort it")
+        raise UsageError(
+            "a set is not a valid key, because its order differs between processes; sort it"
+        )
     address = _ADDRESS.search(text)
     # An argument may itself be text about an object, such as the title of a bug report.
     texts = (value for value in args.values() if isinstance(value, str))
     if address and not any(address[0] in value for value in texts):
         raise UsageError(
-            f"{truncate(text, 200)} is no key, because it holds a memory address; use an id"
+            f"{truncate(text, 200)} is not a valid key, as it holds a memory address; use an id"
         )
     return text
 

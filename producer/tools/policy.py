@@ -99,6 +99,6 @@ def needs_approval(policy: Policy, args: Args) -> bool:
 
 
 def business_key_of(policy: Policy, args: Args) -> str | None:
-    """The business key of validated arguments. Raises `UsageError` if it is no stable text."""
+    """The business key of validated arguments. Raises `UsageError` unless it is stable text."""
     key = None if policy.business_key is None else hooks.call_rule(policy.business_key, args)
     return None if key is None else hooks.key_text(key, args)

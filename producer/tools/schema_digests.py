@@ -12,7 +12,7 @@ from agent_journal.producer.tools.signatures import Function, QuietSchema
 from agent_journal.schemas.values import canonical
 
 _PROSE = ("title", "description", "examples", "$comment")
-# The members of these keywords are data or names, so a "title" among them is no prose.
+# The members of these keywords are data or names, so a "title" among them is not prose.
 _DATA = ("default", "const", "enum", "discriminator")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs")
 

@@ -38,7 +38,7 @@ _OMITTED = object()
 
 
 class QuietSchema(GenerateJsonSchema):
-    """Leaves out a default that is no JSON, such as a sentinel, without a warning."""
+    """Leaves out a default that is not JSON, such as a sentinel, without a warning."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -195,7 +195,7 @@ class Signature:
 
     @cached_property
     def _hidden(self) -> set[str]:
-        """Keywords that a `partial` binds to something that is no data, such as a client."""
+        """Keywords that a `partial` binds to something that is not data, such as a client."""
         bound = self._partial_keywords.items()
         return {name for name, value in bound if name in self._parameters and not _is_data(value)}
 

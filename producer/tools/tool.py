@@ -60,7 +60,10 @@ class Tool(Generic[P, R]):
         self._secrets = secrets
         self._function = ToolFunction(function, name, _signature)
         if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
-            raise UsageError(f"{name!r} is no tool name: give name= of letters, digits, _, -.")
+            raise UsageError(
+                f"{name!r} is not a valid tool name: give one of letters, digits, _ and -, as in "
+                'tool(name="send")(function).'
+            )
         if not isinstance(secrets, tuple) or not all(isinstance(each, str) for each in secrets):
             raise self._function.refusal("secrets must be a list of names")
         if isinstance(policy.compensate, Tool):

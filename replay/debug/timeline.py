@@ -26,7 +26,7 @@ def parse_point(text: str) -> Point:
             return time.fromisoformat(text if text[2] == ":" else f"0{text}")
         return datetime.fromisoformat(text).astimezone()
     raise UsageError(
-        f"{text[:40]!r} is no point of a run: give a seq such as 40, a count back from the end "
+        f"{text[:40]!r} is not a point in a run: give a seq such as 40, a count back from the end "
         "such as -3, or a time such as 02:15 or 2026-03-01T02:15:30Z."
     )
 

@@ -97,7 +97,7 @@ class Fingerprint(NamedTuple):
     def retries(self, earlier: "Fingerprint", was_repeated: bool) -> bool:
         """Whether it tried what `earlier` tried, or nearly, and ended the same way.
 
-        A call that `was_repeated` word for word is no item of a batch, so less likeness will do.
+        A call that `was_repeated` word for word is not in a batch, so it may be less similar.
         """
         if self.result != earlier.result or self.tool != earlier.tool:
             return False
@@ -139,7 +139,7 @@ def _nearly_equal(changes: list[tuple[Words, Words]]) -> bool:
 
 
 def _overlap(new: Words, old: Words) -> float:
-    """The share of their words that two texts have in common. One word alone is no likeness."""
+    """The share of their words that two texts have in common. One word alone does not count."""
     ours = set(new)
     theirs = set(old)
     shared = len(ours & theirs)

@@ -1,9 +1,13 @@
 """The loop detector: a fold of a run's events that notices when its steps bring nothing new.
 
-Each step is news (a result not seen lately), work (a new call that succeeded, with a familiar
-answer), a dud (a new call with a familiar failure, or mere words) or a retry (a call like an
-earlier one, with the same result). The rules in `_judge` count retries; `docs/stuck.md` explains
-and scores them.
+Each step has one of four kinds:
+
+- `new_result`: its result has not been seen lately.
+- `new_call`: a new call that succeeded, with a familiar result.
+- `no_progress`: a new call with a familiar failure, or a tool that only takes notes.
+- `retry`: a call like an earlier one, with the same result.
+
+The rules in `_judge` count retries; `docs/stuck.md` explains and scores them.
 """
 
 from collections import deque
@@ -38,7 +42,7 @@ KINDS = ("repeat", "cycle", "near_duplicate", "errors", "futile", "revert")
 POLL_GAP_S = 1.0
 # Without a declaration, a gap must be too long to be the model's own delay.
 UNDECLARED_POLL_GAP_S = 10.0
-HASTY_POLLS_MAX = 50
+RAPID_POLLS_MAX = 50
 
 _ONLY_WORDS = ("think", "thought", "reflect")
 """Tools that have no effect and return no information."""
@@ -59,7 +63,7 @@ class Detection:
 
 
 @dataclass(eq=False, slots=True)
-class _Effort:
+class _RetryGroup:
     """What a step and all its retries share."""
 
     flagged: bool = False
@@ -67,10 +71,10 @@ class _Effort:
 
 
 @dataclass(eq=False, slots=True)
-class _Seen:
+class _Classified:
     step: Fingerprint
-    brought: Literal["news", "work", "dud", "retry"]
-    effort: _Effort
+    kind: Literal["new_result", "new_call", "no_progress", "retry"]
+    group: _RetryGroup
     is_exact_repeat: bool = False
 
 
@@ -90,12 +94,12 @@ class Detector:
                 f"keep 2 <= count <= window <= {WINDOW_MAX}."
             )
         self.exempt: list[str] = []
-        self._recent: deque[_Seen] = deque(maxlen=self.window)
+        self._recent: deque[_Classified] = deque(maxlen=self.window)
         self._counted_from = 0
         """Steps up to this seq are remembered, but count toward no further finding."""
         self._marker: str | None = None
         self._stepped_at: datetime | None = None
-        self._hasty_polls = 0
+        self._rapid_polls = 0
         self._asked_person = False
         self._in_episode = False
         """There has been no progress since the last finding."""
@@ -109,9 +113,9 @@ class Detector:
                     return self._take(call, event)
             case Heartbeat(marker=marker) if marker != self._marker:
                 self._marker = marker
-                self._start_afresh(event.seq + 1, self.drift * _DRIFT_KEPT_BY_PROGRESS)
+                self._restart_count(event.seq + 1, self.drift * _DRIFT_KEPT_BY_PROGRESS)
             case MessageAdded(role="user", source="user" | "operator", joined=False, thread=None):
-                self._start_afresh(event.seq, 0.0)
+                self._restart_count(event.seq, 0.0)
             case QuestionAsked(kind="stuck"):
                 self._asked_person = True
             case SignalApplied(command=command) if command:
@@ -120,54 +124,58 @@ class Detector:
                 self.exempt = tools
         return None
 
-    def _start_afresh(self, seq: int, drift: float) -> None:
+    def _restart_count(self, seq: int, drift: float) -> None:
         self._counted_from = seq
         self.drift = drift
-        self._hasty_polls = 0
+        self._rapid_polls = 0
 
     def _apply_command(self, command: Command, seq: int) -> None:
         action = command.action
         if action == "resume" and command.value == IGNORE_REPETITION:
             for seen in self._recent:
-                seen.effort.allowed |= seen.effort.flagged
+                seen.group.allowed |= seen.group.flagged
         is_answer = self._asked_person and action in ("resume", "message", "reset")
-        if is_answer:  # if it goes on, that is news to the person
+        if is_answer:  # if it goes on, the person must be told again
             self._in_episode = False
             for seen in self._recent:
-                seen.effort.flagged = False
+                seen.group.flagged = False
         if is_answer or action in ("message", "reset"):
             self._asked_person = False
-            self._start_afresh(seq, 0.0 if action != "reset" else self.drift)
+            self._restart_count(seq, 0.0 if action != "reset" else self.drift)
 
     def _take(self, call: Call, result: ToolResult) -> Detection | None:
-        seen = self._place(Fingerprint.of(call, result))
+        seen = self._classify(Fingerprint.of(call, result))
         gap_s = (result.time - (self._stepped_at or result.time)).total_seconds()
         self._stepped_at = result.time
-        if seen.brought != "retry":
-            self._hasty_polls = 0
-        elif seen.effort.allowed or self._is_waiting(seen.step, call, gap_s):
+        if seen.kind != "retry":
+            self._rapid_polls = 0
+        elif seen.group.allowed or self._is_waiting(seen.step, call, gap_s):
             self._counted_from = result.seq
         previous = self._recent[-1].step if self._recent else None
         self._recent.append(seen)
         if result.seq <= self._counted_from:
             return None
         self._move_drift(seen, previous)
-        if seen.brought != "retry" and not seen.step.failed and seen.step.edited is None:
+        if seen.kind != "retry" and not seen.step.failed and seen.step.edited is None:
             return None
         verdict = self._judge([each for each in self._recent if each.step.seq > self._counted_from])
         return verdict and self._finding(*verdict)
 
-    def _place(self, step: Fingerprint) -> _Seen:
+    def _classify(self, step: Fingerprint) -> _Classified:
         """Classify the step by comparing it with earlier ones."""
         alike = [each for each in reversed(self._recent) if each.step.result == step.result]
-        twins = (each for each in alike if step.retries(each.step, each.is_exact_repeat))
+        matches = (each for each in alike if step.retries(each.step, each.is_exact_repeat))
         failures = takewhile(lambda each: each.step.failed, reversed(self._recent))
-        twin = next(twins, None) or next((e for e in failures if step.fails_like(e.step)), None)
-        if twin is not None:
-            return _Seen(step, "retry", twin.effort, is_exact_repeat=twin.step.call == step.call)
+        original = next(matches, None) or next(
+            (e for e in failures if step.fails_like(e.step)), None
+        )
+        if original is not None:
+            return _Classified(
+                step, "retry", original.group, is_exact_repeat=original.step.call == step.call
+            )
         if alike and (step.failed or step.tool in _ONLY_WORDS):
-            return _Seen(step, "dud", _Effort())
-        return _Seen(step, "work" if alike else "news", _Effort())
+            return _Classified(step, "no_progress", _RetryGroup())
+        return _Classified(step, "new_call" if alike else "new_result", _RetryGroup())
 
     def _is_waiting(self, step: Fingerprint, call: Call, gap_s: float) -> bool:
         """Whether a retry is a poll, and one of not too many that were made with no pause."""
@@ -176,37 +184,37 @@ class Detector:
             return False
         if not (declared or step.sleeps):
             return step.pending and gap_s >= UNDECLARED_POLL_GAP_S
-        self._hasty_polls = 0 if gap_s >= POLL_GAP_S else self._hasty_polls + 1
-        return self._hasty_polls <= HASTY_POLLS_MAX
+        self._rapid_polls = 0 if gap_s >= POLL_GAP_S else self._rapid_polls + 1
+        return self._rapid_polls <= RAPID_POLLS_MAX
 
-    def _move_drift(self, seen: _Seen, previous: Fingerprint | None) -> None:
-        if seen.brought == "retry":
-            tries = sum(each.effort is seen.effort for each in self._since_news())
+    def _move_drift(self, seen: _Classified, previous: Fingerprint | None) -> None:
+        if seen.kind == "retry":
+            tries = sum(each.group is seen.group for each in self._since_new_result())
             rise = _DRIFT_OF_RETRY if tries > 2 else _DRIFT_OF_FIRST_RETRY
             self.drift = min(1.0, self.drift + rise)
         elif seen.step.failed and not (previous and seen.step.moves_on_from(previous)):
             self.drift = min(1.0, self.drift + _DRIFT_OF_FAILURE)
-        elif seen.brought != "dud":
+        elif seen.kind != "no_progress":
             self.drift *= _DRIFT_KEPT_BY_PROGRESS
             self._in_episode = False
 
-    def _since_news(self) -> list[_Seen]:
-        """The latest step that brought news, and those after it."""
+    def _since_new_result(self) -> list[_Classified]:
+        """The latest step with a new result, and those after it."""
         recent = list(self._recent)
-        return recent[-len(_last(recent, ("retry", "dud", "work"))) - 1 :]
+        return recent[-len(_last(recent, ("retry", "no_progress", "new_call"))) - 1 :]
 
-    def _judge(self, counted: list[_Seen]) -> tuple[str, list[_Seen]] | None:
+    def _judge(self, counted: list[_Classified]) -> tuple[str, list[_Classified]] | None:
         """The kind of loop that the latest step completes, and the steps that show it."""
         count = self.count
         latest = counted[-1]
         step = latest.step
-        tries = [each for each in counted if each.effort is latest.effort]
-        idle = _last(counted, ("retry", "dud"))
+        tries = [each for each in counted if each.group is latest.group]
+        idle = _last(counted, ("retry", "no_progress"))
         if len(tries) >= count - 1 and len(idle) >= count and (period := _period(counted)):
             return "cycle", counted[-max(2 * period, len(idle) + period) :]
         if len(since_work := [e for e in counted[-len(idle) - 1 :] if e in tries]) >= count:
             return _kind_of(since_work), since_work
-        if len(tries) >= count - 1 and sum(each.brought == "retry" for each in idle) > count:
+        if len(tries) >= count - 1 and sum(each.kind == "retry" for each in idle) > count:
             return "repeat", idle
         if step.failed and (shown := self._same_failures(counted, tries)):
             return _kind_of(shown), shown
@@ -221,25 +229,33 @@ class Detector:
                 return "revert", edits
         return None
 
-    def _same_failures(self, counted: list[_Seen], tries: list[_Seen]) -> list[_Seen] | None:
+    def _same_failures(
+        self, counted: list[_Classified], tries: list[_Classified]
+    ) -> list[_Classified] | None:
         """The tries that show one failure coming back, whatever else the agent does."""
         successes = [each for each in counted if not each.step.failed]
         if len(unbroken := _after(tries, successes)) >= self.count:
             return unbroken
         # One check that fails again after each edit is for the rule on futile changes.
-        unenlightened = _after(tries, [each for each in successes if each.brought == "news"])
-        if _distinct_calls(unenlightened) >= self.count:
-            return unenlightened
-        unmended = _after(tries, [e for e in successes if e.step.tool == tries[-1].step.tool])
-        return unmended if len(unmended) > self.count and _distinct_calls(unmended) > 1 else None
+        since_new_result = _after(tries, [each for each in successes if each.kind == "new_result"])
+        if _distinct_calls(since_new_result) >= self.count:
+            return since_new_result
+        since_tool_worked = _after(
+            tries, [e for e in successes if e.step.tool == tries[-1].step.tool]
+        )
+        return (
+            since_tool_worked
+            if len(since_tool_worked) > self.count and _distinct_calls(since_tool_worked) > 1
+            else None
+        )
 
-    def _finding(self, kind: str, shown: list[_Seen]) -> Detection:
+    def _finding(self, kind: str, shown: list[_Classified]) -> Detection:
         steps = [each.step for each in shown]
-        relapse = self._in_episode or any(each.effort.flagged for each in shown)
+        relapse = self._in_episode or any(each.group.flagged for each in shown)
         self._in_episode = True
         self.drift = max(self.drift, DRIFT_HIGH)
         for each in shown:
-            each.effort.flagged = True
+            each.group.flagged = True
         self._counted_from = steps[-1].seq
         facts: dict[str, Any] = {
             "tools": list(dict.fromkeys(step.tool for step in steps)),
@@ -252,21 +268,21 @@ class Detector:
         return Detection(alarm.model_copy(update={"evidence": alarm.evidence | facts}), relapse)
 
 
-def _last(steps: list[_Seen], kinds: Iterable[str]) -> list[_Seen]:
+def _last(steps: list[_Classified], kinds: Iterable[str]) -> list[_Classified]:
     """The unbroken run of steps of these kinds with which `steps` ends."""
-    return list(takewhile(lambda each: each.brought in kinds, reversed(steps)))[::-1]
+    return list(takewhile(lambda each: each.kind in kinds, reversed(steps)))[::-1]
 
 
-def _after(steps: list[_Seen], others: list[_Seen]) -> list[_Seen]:
+def _after(steps: list[_Classified], others: list[_Classified]) -> list[_Classified]:
     """Those of `steps` that came after all the `others`."""
     return [each for each in steps if not others or each.step.seq > others[-1].step.seq]
 
 
-def _distinct_calls(steps: list[_Seen]) -> int:
+def _distinct_calls(steps: list[_Classified]) -> int:
     return len({each.step.call for each in steps})
 
 
-def _period(steps: list[_Seen]) -> int | None:
+def _period(steps: list[_Classified]) -> int | None:
     """The length of the round of different steps that has just been gone through twice."""
     marks = [(each.step.call, each.step.result) for each in steps]
     for period in range(2, len(marks) // 2 + 1):
@@ -275,9 +291,9 @@ def _period(steps: list[_Seen]) -> int | None:
     return None
 
 
-def _failures_in_a_row(steps: list[_Seen]) -> list[_Seen]:
+def _failures_in_a_row(steps: list[_Classified]) -> list[_Classified]:
     """One for each turn, back to the last success or the last change in a failure's figures."""
-    by_turn: dict[int, _Seen] = {}
+    by_turn: dict[int, _Classified] = {}
     for each in reversed(steps):
         later = next(reversed(by_turn.values()), each).step
         if later.moves_on_from(each.step) or not each.step.failed:
@@ -290,7 +306,7 @@ def _alternate(calls: list[int]) -> bool:
     return calls[0] != calls[1] and calls[2:] == calls[:-2]
 
 
-def _kind_of(tries: list[_Seen]) -> str:
+def _kind_of(tries: list[_Classified]) -> str:
     if _distinct_calls(tries) == 1:
         return "repeat"
     return "errors" if tries[-1].step.failed else "near_duplicate"

@@ -275,7 +275,8 @@ class explained:
         path = self._path
         if isinstance(error, FileReplaced) and self._is_view:
             return Unavailable(
-                f"The view {path} was deleted or replaced while in use: start again."
+                f"The view {path} was deleted or replaced while in use. It is built again when it "
+                "is next opened."
             )
         if isinstance(error, FileReplaced):
             return Unavailable(

@@ -61,7 +61,7 @@ def test_a_full_disk_loses_nothing_and_the_same_command_continues(cli, reference
         (["run", "my.py:os", "Go"], "name an Agent"),
         (["run", "broken.py:agent", "Go"], "broken.py, line 1: ZeroDivisionError"),
         (["run", "my.py:agent", "--id", "new"], "To start it, give a goal"),
-        (["run", "my.py:agent", "Go", "--id", "../up"], "is no run id"),
+        (["run", "my.py:agent", "Go", "--id", "../up"], "is not a valid run id"),
         (["runs", "--journal", "postgres://db"], "give a folder or kafka://host:port"),
         (["runs", "--journal", "kafka://me:hunter2@host:9092"], "Credentials go in the properties"),
         (["say", "r", "Hi", "--journal", "my.py"], "No such run"),

@@ -89,7 +89,7 @@ def test_replay_stops_at_a_seq_a_count_back_or_a_time(cli, journal, night):
     [
         (["replay", "nigth"], 1, "Did you mean night?"),
         (["replay", "night", "--to", 3], 1, "give a seq from 1 to 2"),
-        (["replay", "night", "--to", "noon"], 2, "is no point of a run"),
+        (["replay", "night", "--to", "noon"], 2, "is not a point in a run"),
         (["replay", "nigth", "--step"], 1, "No such run"),
         (["events", "nigth", "--follow"], 1, "No such run"),
         (["diff", "night"], 1, "is not a fork"),

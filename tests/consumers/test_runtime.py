@@ -232,7 +232,7 @@ def test_the_three_consumers_run_as_processes_of_their_own(journal, cli):
     [
         (["nonesuch"], "No consumer is named nonesuch"),
         (["nonesuch", "--lag"], "No consumer named nonesuch has run"),
-        (["json:loads"], "is no Consumer"),
+        (["json:loads"], "is not a Consumer"),
         (["archiver", "--grace", "5s"], "at least 10 s"),
     ],
 )

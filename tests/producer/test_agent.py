@@ -137,7 +137,7 @@ def test_the_calls_of_a_turn_run_at_once_and_are_answered_in_call_order(journal,
     ("asked", "told"),
     [
         (use("lookup", order="boom"), "KeyError: 'boom'"),
-        (use("lookdown", order="A1"), "There is no tool named 'lookdown'."),
+        (use("lookdown", order="A1"), "There is not a valid tool named 'lookdown'."),
         (use("lookup"), "order: Field required"),
         (use("lookup", order=5), "order: Input should be a valid string"),
         (use("lookup", order="A1", colour="red"), "colour: Extra inputs are not permitted"),

@@ -51,8 +51,8 @@ def test_blocks_are_sent_as_json(journal, model, blocks, sent):
 @pytest.mark.parametrize(
     ("blocks", "named"),
     [
-        (None, "Content[0] is no content block"),
-        ([text("a"), {"text": "b"}], "Content[1] is no content block"),
+        (None, "Content[0] is not a content block"),
+        ([text("a"), {"text": "b"}], "Content[1] is not a content block"),
         ([{"type": "image", "data": "AA"}], 'needs a "source"'),
         ([text(b"\x80")], "Content[0].text is bytes that are not text"),
         ([image(object())], "source.data is of type object"),

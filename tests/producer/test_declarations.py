@@ -371,7 +371,7 @@ def test_a_wrapper_that_would_skip_a_tool_s_rules_is_refused(wrap):
         (lambda: tool("refund"), r"@tool\(name='refund'\)"),
         (lambda: tool(42), "must be a function"),
         (lambda: tool(aproval=True), "no option aproval"),
-        (lambda: tool(name=5)(len), "no tool name"),
+        (lambda: tool(name=5)(len), "not a valid tool name"),
         (lambda: tool(timeout="5")(len), "timeout must be a number"),
         (lambda: tool(polls="no")(len), "polls must be True or False"),
         (lambda: tool(secrets=[5])(len), "secrets must be a list of names"),

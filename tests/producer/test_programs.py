@@ -69,10 +69,10 @@ def test_a_bad_or_changed_input_is_refused_before_anything_is_written(journal):
     [
         (lambda: program("billing"), "as a keyword"),
         (lambda: program(name="p")(lambda: 1), "first parameter is the run"),
-        (lambda: program(lambda run: 1), "no program name"),
+        (lambda: program(lambda run: 1), "not a valid program name"),
         (lambda: program(name="p", version=2)(lambda run: 1), "version must be text"),
         (lambda: program(name="p")(lambda run: (yield)), "must return, not yield"),
-        (lambda: program(name="p", schedule="daily")(lambda run: 1), "is no schedule"),
+        (lambda: program(name="p", schedule="daily")(lambda run: 1), "is not a valid schedule"),
         (lambda: program(name="p", schedule="0 9 * * * Mars/Base")(lambda run: 1), "no schedule"),
     ],
 )
@@ -121,7 +121,7 @@ def test_each_sleep_of_one_name_is_slept_and_a_step_keeps_its_value(journal):
 
 @pytest.mark.parametrize("duration", [None, "3 days", True, float("nan"), float("inf")])
 def test_what_is_no_duration_is_refused(journal, duration):
-    with journal.open_run("r") as run, pytest.raises(UsageError, match="is no duration"):
+    with journal.open_run("r") as run, pytest.raises(UsageError, match="is not a valid duration"):
         run.sleep("nap", duration)
 
 

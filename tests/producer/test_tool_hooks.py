@@ -75,10 +75,10 @@ class Basket:
         (lambda args: yields(args), "cannot be async or yield"),
         (lambda args: object(), "memory address"),
         (lambda args: f"refund:{args.get}", "memory address"),
-        (lambda args: ("refund", {"a", "b"}), "a set is no key"),
-        (lambda args: Basket({"a", "b"}), "a set is no key"),
-        (lambda args: "", "'' is no key"),
-        (lambda args: False, "False is no key"),
+        (lambda args: ("refund", {"a", "b"}), "a set is not a valid key"),
+        (lambda args: Basket({"a", "b"}), "a set is not a valid key"),
+        (lambda args: "", "'' is not a valid key"),
+        (lambda args: False, "False is not a valid key"),
     ],
 )
 def test_a_key_that_identifies_nothing_pauses_before_the_tool_runs(journal, ledger, key, problem):

@@ -155,7 +155,7 @@ def test_commands_reach_the_run_and_a_finished_run_refuses_them(site):
     ("path", "body", "status", "says"),
     [
         ("/api/runs/bad-inptu", None, 404, "Did you mean bad-input?"),
-        ("/api/runs/no%20id", None, 400, "is no run id"),
+        ("/api/runs/no%20id", None, 400, "is not a valid run id"),
         ("/api/runs/bad-input?to=99", None, 400, "from 1 to 3"),
         ("/api/runs?limit=" + "9" * 30, None, 400, "from 1 to 10000"),
         ("/api/runs?status=asleep", None, 400, "one of queued"),

@@ -49,7 +49,7 @@ export function entry(data, { runId, goTo, showRequest, toggleLength }) {
   return h(
     `li.entry.${data.kind}`,
     { "aria-current": data.current && "step", "data-tone": data.tone, "data-long": long },
-    // The arrow keys do the same, so a stamp is no tab stop.
+    // The arrow keys do the same, so a stamp is not a tab stop.
     h("button.stamp", { onclick: () => goTo(seq), title, tabindex: -1 }, seq),
     h(
       "div.body",
