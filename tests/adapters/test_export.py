@@ -10,11 +10,11 @@ from agent_journal.adapters.atif_export import trajectory_of
 from agent_journal.producer import Journal, tool
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
-from agent_journal.schemas import UsageError
+from agent_journal.schemas import Note, UsageError
 from agent_journal.schemas.avro import fingerprint_of, shape_of
 from agent_journal.schemas.codec import MAGIC, PREFIX_BYTES, encode
 from agent_journal.schemas.entries import SchemaEntry
-from agent_journal.schemas.events import Note, Parent
+from agent_journal.schemas.events import Parent
 from agent_journal.store import topics
 from agent_journal.store.export import import_container, is_container, write_container
 from support.analytics import refund_events, write_run

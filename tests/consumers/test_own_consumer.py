@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from agent_journal.consumers import Consumer, consumed
-from agent_journal.consumers.builtin.progress import Progress
 from agent_journal.schemas import JournalError
 from support import ROOT
 from support.analytics import refund_events, write_run
+from support.fleet import Seen
 
 PAGE = (ROOT / "docs" / "own-consumer.md").read_text()
 FILES = re.findall(r"```python file=.*?\n(.*?)```", PAGE, re.DOTALL)
@@ -50,16 +50,16 @@ def test_a_handler_that_raises_fails_the_test_that_reads_its_table(journal):
 
 def test_a_damaged_view_is_to_be_deleted_and_is_then_built_again(journal):
     write_run(journal, "r", refund_events())
-    with consumed(Progress(), journal.address) as db:
+    with consumed(Seen(), journal.address) as db:
         path = Path(db.execute("PRAGMA database_list").fetchone()[2])
     path.write_bytes(b"junk" * 2000)
 
-    with pytest.raises(JournalError, match="delete it"), consumed(Progress(), journal.address):
+    with pytest.raises(JournalError, match="delete it"), consumed(Seen(), journal.address):
         pass
     path.unlink()
 
-    with consumed(Progress(), journal.address) as db:
-        assert db.execute("SELECT run_id FROM runs").fetchall() == [("r",)]
+    with consumed(Seen(), journal.address) as db:
+        assert db.execute("SELECT DISTINCT run_id FROM seen").fetchall() == [("r",)]
 
 
 def test_a_mistyped_journal_is_not_taken_for_an_empty_one(tmp_path):

@@ -10,10 +10,10 @@ from agent_journal.consumers import Consumer, consumed
 from agent_journal.consumers.builtin.progress import Progress
 from agent_journal.consumers.followed import RuntimeSettings
 from agent_journal.producer.journal import store_of
+from agent_journal.schemas import Note
 from agent_journal.schemas.avro import fingerprint_of, shape_of
 from agent_journal.schemas.codec import MAGIC, PREFIX_BYTES, encode
 from agent_journal.schemas.entries import SchemaEntry
-from agent_journal.schemas.events import Note
 from agent_journal.store import topics
 from support import wait_for
 from support.fixtures import both_back_ends

@@ -10,8 +10,7 @@ from agent_journal.fleet.scripted import call, say, turns_in
 from agent_journal.producer import Agent, ToolContext, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.replay.decisions import alarm
-from agent_journal.schemas import NoSuchRun, RunBusy, UsageError
-from agent_journal.schemas.signals import Command
+from agent_journal.schemas import Command, NoSuchRun, RunBusy, UsageError
 from agent_journal.store import signals, topics
 from support import MODEL
 from support.fixtures import both_back_ends

@@ -12,12 +12,12 @@ import pytest
 from agent_journal.fleet import worker_retries
 from agent_journal.fleet.scripted import call, say, turns_in
 from agent_journal.fleet.worker import Worker
-from agent_journal.producer import Agent, Budget, Journal, ToolContext, tool
+from agent_journal.producer import Agent, Budget, Fenced, Journal, ToolContext, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.producer.ownership import claims as claims_module
 from agent_journal.producer.ownership.controls import Interrupted
 from agent_journal.producer.ownership.session import Session
-from agent_journal.schemas.errors import Fenced, RunBusy, Unavailable
+from agent_journal.schemas import RunBusy, Unavailable
 from support import MODEL, wait_for
 from support.fixtures import both_back_ends
 from support.fleet import CountingStreams
@@ -40,6 +40,7 @@ SHOP = """
 
     agent = Agent("claude-sonnet-5-6", [pack], name="shop")
 """
+FAILURES_MAX = 3
 shop = Agent(MODEL, name="shop")
 
 
@@ -167,7 +168,7 @@ def test_a_worker_does_not_spin_on_runs_that_pause_or_fail_at_once(journal, mode
 
     assert (journal.state("broke").reason, len(claims(journal, "broke"))) == ("budget", 1)
     assert "needs the price of home-made" in journal.state("unpriced").detail
-    assert len(claims(journal, "exits")) <= worker_retries.FAILURES_MAX + 1
+    assert len(claims(journal, "exits")) <= FAILURES_MAX + 1
     assert journal.state("exits").status != "queued"
 
 
@@ -246,7 +247,7 @@ def test_two_workers_do_not_pass_a_failing_run_back_and_forth_for_ever(
     with Journal(address) as other, working(journal, agent), working(other, agent):
         wait_for(lambda: journal.alarms("r") and journal.state("r").status == "paused")
 
-    assert len(ledger.lines) <= 3 * worker_retries.FAILURES_MAX
+    assert len(ledger.lines) <= 3 * FAILURES_MAX
 
 
 def test_failures_with_a_completed_step_between_them_do_not_add_up(journal, model, quick_retries):
@@ -280,14 +281,14 @@ def test_a_run_whose_signals_cannot_be_applied_is_set_aside_until_the_next_signa
             Worker(journal, shop, 1).work(until_idle=True)
 
     assert "it failed 3 times (ZeroDivisionError" in journal.state("r").detail
-    assert len(claims(journal, "r")) == worker_retries.FAILURES_MAX + 1
+    assert len(claims(journal, "r")) == FAILURES_MAX + 1
     journal.resume("r")
     Worker(journal, shop, 1).work(until_idle=True)
     assert succeeded(journal, "r")
 
 
 def test_an_outage_before_the_claim_sets_no_run_aside(journal, model, quick_retries, monkeypatch):
-    outages = [Unavailable("It is down.")] * (worker_retries.FAILURES_MAX + 1)
+    outages = [Unavailable("It is down.")] * (FAILURES_MAX + 1)
     claim = claims_module.claim_writer
 
     def claim_once_it_is_up(*args, **options):

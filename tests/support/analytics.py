@@ -3,16 +3,15 @@
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
 from agent_journal.producer.ownership.starting import first_event, read_to_claim
-from agent_journal.schemas.events import (
+from agent_journal.schemas import (
     ContextStarted,
     MessageAdded,
     ModelTurn,
-    RequestedCall,
     RunFinished,
     ToolIntent,
     ToolResult,
-    Usage,
 )
+from agent_journal.schemas.events import RequestedCall, Usage
 
 from . import MODEL
 

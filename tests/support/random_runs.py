@@ -1,7 +1,7 @@
 """Random events, for tests that compare another view of a run with its fold."""
 
+from agent_journal.schemas import Answer, Command
 from agent_journal.schemas import events as e
-from agent_journal.schemas.signals import Answer, Command
 from agent_journal.schemas.vocabulary import CHILD_STARTED, REARRANGED
 
 OWNER = e.Owner(host="h", pid=1, process_started=0, lease_ms=1000, version="0")

@@ -5,10 +5,10 @@ import json
 
 import fastavro
 
+from agent_journal.schemas import Heartbeat
 from agent_journal.schemas.avro import fingerprint_of, shape_of
 from agent_journal.schemas.codec import PREFIX_BYTES, encode
 from agent_journal.schemas.entries import SchemaEntry
-from agent_journal.schemas.events import Heartbeat
 
 
 def later(record, *, name=None, **new_fields):

@@ -17,12 +17,11 @@ import pytest
 from agent_journal.cli.resources import selecting
 from agent_journal.consumers.query.selection import RunFilter
 from agent_journal.fleet.web import serve
-from agent_journal.producer import Journal, Paused, tool
+from agent_journal.producer import Journal, Paused, ToolFailed, tool
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
 from agent_journal.producer.ownership.starting import first_event, read_to_claim
-from agent_journal.schemas.errors import ToolFailed
-from agent_journal.schemas.events import ToolIntent
+from agent_journal.schemas import ToolIntent
 
 from . import MODEL, unavailable, wait_for
 

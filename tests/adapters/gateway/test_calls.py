@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from agent_journal.adapters.gateway.recorder import TURNS_MAX
 from agent_journal.fleet.scripted import Reply, call, in_order, say, text, use
 from agent_journal.producer import Budget, Done, JournalError, NotDone, Policy, tool
 from agent_journal.producer.journal import store_of
@@ -105,7 +104,7 @@ def test_the_turns_that_the_gateway_answers_alone_are_capped(gateway, journal):
 
     assert site.start().refusal("Refund order A1").status_code == 402
     assert (journal.state("r").reason, site.ran) == ("stuck", [])
-    assert len(site.api.requests) <= TURNS_MAX
+    assert len(site.api.requests) <= 10
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from agent_journal.producer import Budget
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
 from agent_journal.producer.ownership.starting import first_event
-from agent_journal.schemas import Unavailable
-from agent_journal.schemas.events import Note, Parent
+from agent_journal.schemas import Note, Unavailable
+from agent_journal.schemas.events import Parent
 from agent_journal.schemas.vocabulary import CHILD_STARTED
 from support import MODEL, wait_for
 from support.recording import (

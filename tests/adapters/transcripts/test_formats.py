@@ -8,8 +8,8 @@ import pytest
 
 from agent_journal.adapters.atif_export import trajectory_of
 from agent_journal.producer import Journal
+from agent_journal.replay import RunState
 from agent_journal.replay.render import state_json
-from agent_journal.replay.state import RunState
 from support import SHARED_DATA, needs_shared_data
 from support import transcripts as samples
 from support.fixtures import both_back_ends

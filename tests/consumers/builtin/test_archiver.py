@@ -11,8 +11,7 @@ from agent_journal.producer import Fenced, Journal, tool
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership import writer
 from agent_journal.producer.ownership.starting import first_event
-from agent_journal.schemas import Damaged, UsageError
-from agent_journal.schemas.signals import Answer, Command
+from agent_journal.schemas import Answer, Command, Damaged, UsageError
 from agent_journal.store import signals, topics
 from agent_journal.store.archive import Location
 from agent_journal.streams import TooLarge

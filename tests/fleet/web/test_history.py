@@ -14,9 +14,8 @@ from agent_journal.fleet.web.state import CacheSettings, RunCache
 from agent_journal.fleet.web.timeline import DRAWN_MAX
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
-from agent_journal.replay import decisions
+from agent_journal.replay import RunState, decisions
 from agent_journal.replay.run import Run
-from agent_journal.replay.state import RunState
 from agent_journal.schemas import events as e
 from agent_journal.schemas.base import Record, now
 from agent_journal.schemas.codec import Decoder, encode

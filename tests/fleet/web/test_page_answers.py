@@ -11,8 +11,7 @@ from agent_journal.consumers.builtin import built_in
 from agent_journal.fleet.scripted import Reply, call, say, turns_in, use
 from agent_journal.producer import Agent, Budget, Journal, Paused, ToolContext, program, tool
 from agent_journal.producer.journal import store_of
-from agent_journal.schemas.events import Heartbeat, QuestionAsked
-from agent_journal.schemas.signals import Answer
+from agent_journal.schemas import Answer, Heartbeat, QuestionAsked
 from agent_journal.store import signals
 from agent_journal.store.label_budgets import LabelBudgets
 from support import MODEL, wait_for

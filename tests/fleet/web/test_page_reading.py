@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from agent_journal.producer import Journal
 from agent_journal.producer.journal import store_of
 from agent_journal.replay import decisions
-from agent_journal.schemas import events
+from agent_journal.schemas import RunClaimed, RunFinished, ToolIntent, ToolResult
 from agent_journal.store import signals
 from support import transcripts, wait_for
 from support.debugging import OWNER, plant, started
@@ -32,7 +32,7 @@ PHONE = {"width": 390, "height": 800}
 def site(tmp_path_factory):
     with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
         for number in range(55):
-            ending = events.RunFinished(outcome="failed")
+            ending = RunFinished(outcome="failed")
             plant(journal, f"many-{number:02}", started(labels={"set": "many"}), ending)
         site.listed("many-54")
         yield site
@@ -106,7 +106,7 @@ def test_a_run_is_forked_with_a_changed_result_and_compared_with_the_original(pa
 
 
 def test_a_fork_invents_no_duration_for_a_call_that_it_cuts(site):
-    intent = events.ToolIntent(call="c", tool="quick", args={}, effect="read")
+    intent = ToolIntent(call="c", tool="quick", args={}, effect="read")
     plant(site.journal, "long-ago", started(), intent)
     site.post("/api/runs/long-ago/fork", id="cut")
     site.post("/api/runs/long-ago/fork", id="changed", results={"c": 1})
@@ -189,12 +189,10 @@ def test_find_shows_and_marks_notices_alarms_and_clipped_text(page, site):
         site.journal,
         "hidden",
         started(),
-        events.ToolIntent(call="c", tool="read", args={}, effect="read"),
-        events.ToolResult(
-            call="c", attempt=1, status="error", value={"log": "x " * 9000 + "Ärger"}
-        ),
-        events.RunClaimed(owner=heir, reason="dead"),
-        events.RunFinished(outcome="failed"),
+        ToolIntent(call="c", tool="read", args={}, effect="read"),
+        ToolResult(call="c", attempt=1, status="error", value={"log": "x " * 9000 + "Ärger"}),
+        RunClaimed(owner=heir, reason="dead"),
+        RunFinished(outcome="failed"),
     )
     store = store_of(site.journal)
     signals.raise_alarm(store, store.load("hidden"), decisions.alarm("cycle", 4, "It loops."))
