@@ -9,12 +9,13 @@ from agent_journal.fleet import delete
 from agent_journal.fleet.scripted import call, say, turns_in
 from agent_journal.producer import Agent, ToolContext, tool
 from agent_journal.producer.journal import store_of
-from agent_journal.replay.decisions import alarm
 from agent_journal.schemas import Command, NoSuchRun, RunBusy, UsageError
-from agent_journal.store import signals, topics
+from agent_journal.store import topics
 from support import MODEL
+from support.commands import command, raise_alarm
 from support.fixtures import both_back_ends
 from support.fleet import Seen, archive, consume, rows_of, seen, whole, write_run
+from support.stored import forge_signal
 
 SECRET = "4242-4242-private"
 CUSTOMER = {"customer": "42"}
@@ -41,9 +42,7 @@ def test_a_label_is_erased_from_topics_archive_and_views(journal, cli):
     # The copy that a killed archiver left.
     store_of(journal).archive.write("finished", list(store_of(journal).records("finished")))
     archive(journal, "archived", "kept")
-    signals.raise_alarm(
-        store_of(journal), store_of(journal).read("finished"), alarm("odd", 2, "Odd.")
-    )
+    raise_alarm(journal, "finished", "odd", 2, "Odd.")
     consume(journal, Seen())
 
     rows = cli.json("delete", "--label", "customer=42", "--yes")
@@ -208,7 +207,7 @@ def test_a_family_is_left_whole_whichever_member_is_named(journal, cli, model, l
     child = parent_and_child(journal, refund)
     if blocked != "child's key":
         undo = Command(action="undo")
-        signals.send(store_of(journal), child if blocked == "child's undo" else "parent", undo)
+        forge_signal(journal, child if blocked == "child's undo" else "parent", undo)
     before = records_of(journal)
     write_run(journal, "other", labels=CUSTOMER)
 
@@ -256,8 +255,7 @@ def test_a_follower_of_an_erased_run_is_told(journal):
     events = journal.events("r", follow=True)
     assert [next(events).seq, next(events).seq] == [1, 2]
 
-    delete.mark_deleted(journal, "r")
-    delete.purge(store_of(journal), ["r"], lambda *_: None)
+    command(journal, "delete", "r", "--yes")
 
     with pytest.raises(NoSuchRun, match="has been deleted"):
         list(events)

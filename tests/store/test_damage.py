@@ -14,6 +14,7 @@ from agent_journal.schemas.entries import JournalFormat
 from agent_journal.store import topics
 from support import wait_for
 from support.fixtures import both_back_ends, kafka_only
+from support.stored import append_raw
 from support.versions import unknown_event
 
 
@@ -24,16 +25,12 @@ def write_notes(journal, run_id, count):
         run.release()
 
 
-def append_raw(journal, frame):
-    store_of(journal).streams.append(topics.of_run("r"), [frame])
-
-
 def add_event_of_a_later_version(run, journal):
     frame, schema = unknown_event(
         run_id="r", seq=run.state.seq + 1, writer=run.state.started.writer
     )
     store_of(journal).registry.publish([schema])
-    append_raw(journal, frame)
+    append_raw(journal, "r", frame)
 
 
 @both_back_ends
@@ -43,7 +40,7 @@ def test_replay_names_each_place_that_it_could_not_read_and_other_runs_continue(
         for number in range(19):
             run.note("n", number)
         add_event_of_a_later_version(run, journal)
-        append_raw(journal, b"junk")
+        append_raw(journal, "r", b"junk")
         run.note("n", "after the damage")
 
     listed = {row["run_id"]: row["status"] for row in cli.json("runs")}

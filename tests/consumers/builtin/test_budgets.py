@@ -11,6 +11,7 @@ from agent_journal.producer import Paused
 from agent_journal.producer.journal import store_of
 from agent_journal.store.label_budgets import LabelBudgets
 from support import MODEL, wait_for
+from support.commands import printed
 from support.fixtures import both_back_ends
 from support.fleet import archive, consume, following, rows_of
 
@@ -63,7 +64,7 @@ def test_the_runs_of_a_label_pause_together_and_resume_when_it_is_raised(journal
 
     cli("budget", "--label", "batch=nightly", "--tokens", 5000)
 
-    assert store_of(journal).read("a").needs_worker
+    assert printed(journal, "replay", "a")[0]["needs_worker"]
     assert spend(journal, "a", 5).totals.model_turns == 5
 
 

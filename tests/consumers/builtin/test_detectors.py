@@ -6,8 +6,6 @@ from uuid import uuid4
 
 import pytest
 
-from agent_journal.consumers.builtin.detectors import Loops, Watchdog
-from agent_journal.consumers.runtime import catch_up
 from agent_journal.fleet.scripted import call, say, text, use
 from agent_journal.producer import Agent, Journal, Paused, ToolContext, tool
 from agent_journal.producer.journal import services_of, store_of
@@ -16,6 +14,7 @@ from agent_journal.producer.ownership.starting import first_event
 from agent_journal.schemas import Heartbeat, MessageAdded, ModelTurn, ToolIntent, ToolResult
 from agent_journal.schemas.events import RequestedCall
 from support import MODEL, wait_for
+from support.commands import command, printed
 from support.fixtures import both_back_ends
 
 
@@ -24,8 +23,8 @@ def status(job: str) -> str:
     return "unchanged"
 
 
-def consume(consumer, journal):
-    catch_up(consumer, store_of(journal)).close()
+def consume(journal, name, *flags):
+    command(journal, "consume", name, *flags, "--until-idle")
     return journal.alarms()
 
 
@@ -58,8 +57,8 @@ def test_a_cycle_has_one_alarm_at_one_seq_whether_or_not_the_detector_restarts(j
                 for first, last in zip((0, *stops), (*stops, 6 * period), strict=True):
                     session.append_all(list(steps_of_cycle(period, first, last)))
                     if last in stops:
-                        consume(Loops(), journal)
-    consume(Loops(), journal)
+                        consume(journal, "loops")
+    consume(journal, "loops")
 
     for period in (2, 3, 5):
         [whole], [cut] = journal.alarms(f"whole-{period}"), journal.alarms(f"cut-{period}")
@@ -110,17 +109,17 @@ def test_a_frozen_worker_is_silent_and_not_slow(journal, cli):
     worker.stdout.readline()
     worker.send_signal(signal.SIGSTOP)
 
-    [alarm] = wait_for(lambda: consume(Watchdog(), journal))
+    [alarm] = wait_for(lambda: consume(journal, "watchdog"))
 
     assert alarm.kind == "silent"
     assert f"process {worker.pid}" in alarm.evidence["summary"]
-    assert consume(Watchdog(), journal) == [alarm]
+    assert consume(journal, "watchdog") == [alarm]
     assert journal.state("r").owner.pid == worker.pid
 
 
 def test_a_parent_is_slow_only_once_its_child_is_no_longer_active(address, model):
     def slow_runs():
-        return {a.run_id for a in consume(Watchdog(slow_s=0.2), journal) if a.kind == "slow"}
+        return {a.run_id for a in consume(journal, "watchdog", "--slow", 0.2) if a.kind == "slow"}
 
     @tool
     def linger() -> list[str]:
@@ -142,7 +141,7 @@ def test_a_parent_is_slow_only_once_its_child_is_no_longer_active(address, model
 
 def test_a_live_worker_inside_one_long_call_is_slow_once(address):
     def slow_alarms():
-        return [a for a in consume(Watchdog(slow_s=0.2), journal) if a.kind == "slow"]
+        return [a for a in consume(journal, "watchdog", "--slow", 0.2) if a.kind == "slow"]
 
     def linger():
         wait_for(slow_alarms)
@@ -173,7 +172,7 @@ def test_a_run_is_stalled_if_its_steps_continue_and_its_marker_does_not_change(
         for n in range(20):
             run.call(f"read-{n}", read, {"n": n})
 
-    assert [alarm.kind for alarm in consume(Watchdog(stalled_steps=5), journal)] == kinds
+    assert [alarm.kind for alarm in consume(journal, "watchdog", "--stalled-steps", 5)] == kinds
 
 
 def test_polling_does_not_stall_a_run(journal):
@@ -182,7 +181,7 @@ def test_polling_does_not_stall_a_run(journal):
         for n in range(20):
             run.call(f"poll-{n}", tool(polls=True)(status.function), {"job": "j1"})
 
-    assert consume(Watchdog(stalled_steps=5), journal) == []
+    assert consume(journal, "watchdog", "--stalled-steps", 5) == []
 
 
 def test_the_watchdog_expires_the_approval_of_a_run_that_has_no_process(journal):
@@ -190,8 +189,8 @@ def test_the_watchdog_expires_the_approval_of_a_run_that_has_no_process(journal)
     with pytest.raises(Paused), journal.open_run("r", "Go") as run:
         run.call("deploy", deploy)
 
-    wait_for(lambda: consume(Watchdog(), journal) or store_of(journal).read("r").needs_worker)
+    wait_for(
+        lambda: consume(journal, "watchdog") or printed(journal, "replay", "r")[0]["needs_worker"]
+    )
 
-    assert [answer.decision for answer in store_of(journal).read("r").log.answers.values()] == [
-        "expired"
-    ]
+    assert [answer["decision"] for answer in printed(journal, "answers")] == ["expired"]

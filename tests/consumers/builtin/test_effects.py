@@ -1,11 +1,12 @@
 """The ledger of effects."""
 
-from agent_journal.consumers.query.calls import count_effects, list_effects
+from agent_journal.consumers.query.calls import count_effects
+from support.commands import printed
 from support.web import finished_run, leave_in_doubt, query, ship
 
 
 def ledger_of(journal):
-    rows = query(journal, list_effects)
+    rows = printed(journal, "effects")
     assert sum(query(journal, count_effects).values()) == len(rows)
     return [(row["run_id"], row["status"], row["duplicate_of"]) for row in rows]
 

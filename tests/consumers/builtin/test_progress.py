@@ -1,26 +1,19 @@
 """The progress view: rows, the inbox, and activity over time."""
 
-from contextlib import closing, contextmanager, suppress
-from datetime import timedelta
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from agent_journal.consumers.builtin.inbox import awaited
-from agent_journal.consumers.builtin.progress import Progress
 from agent_journal.consumers.query.runs import list_runs
 from agent_journal.consumers.query.selection import Page
 from agent_journal.consumers.query.spend import over_time
-from agent_journal.consumers.runtime import catch_up
 from agent_journal.producer import Budget, Paused
 from agent_journal.producer.journal import store_of
-from agent_journal.schemas.base import now
+from support.commands import command
+from support.fleet import rows_of
 from support.web import ask_approval, finished_run, leave_in_doubt, look_up, query
-
-
-@contextmanager
-def progress_of(journal, rebuild=False):
-    with closing(catch_up(Progress(), store_of(journal), rebuild=rebuild)) as view:
-        yield view.db
 
 
 def kinds_awaited(journal, run_id):
@@ -66,12 +59,12 @@ def test_a_doubt_outlasts_its_run_and_an_approval_does_not(journal):
 def test_activity_counts_each_turn_once_across_restarts_and_forks(journal):
     with journal.open_run("r", "Look") as run:
         look_up(run, "A1")
-        with progress_of(journal):
-            look_up(run, "missing")
+        command(journal, "consume", "progress", "--until-idle")
+        look_up(run, "missing")
     journal.fork("r", 8, id="copy")
 
     bars = query(journal, over_time, since=timedelta(hours=1))["bars"]
-    assert query(journal, over_time, since=now() + timedelta(hours=1))["bars"] == []
+    assert query(journal, over_time, since=datetime.now(UTC) + timedelta(hours=1))["bars"] == []
 
     sums = [sum(bar[key] or 0 for bar in bars) for key in ("turns", "errors", "tokens", "cost_usd")]
     assert sums == [2, 1, 2100, pytest.approx(run.state.totals.cost_usd)]
@@ -82,7 +75,8 @@ def test_revisions_still_rise_after_the_view_is_rebuilt(journal):
     revisions = []
 
     for _ in range(2):
-        with progress_of(journal, rebuild=True) as db:
-            revisions += db.execute("SELECT revision FROM runs").fetchone()
+        command(journal, "consume", "progress", "--rebuild", "--until-idle")
+        [(revision,)] = rows_of(journal, "progress", "SELECT revision FROM runs")
+        revisions.append(revision)
 
     assert revisions[0] < revisions[1]

@@ -3,13 +3,13 @@
 import pytest
 
 from agent_journal.consumers.builtin.archiver import Archiver
-from agent_journal.consumers.builtin.search import Search
 from agent_journal.fleet.scripted import say
 from agent_journal.producer import Agent, ToolContext, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import UsageError
 from agent_journal.store import retention, topics
 from support import wait_for
+from support.commands import command
 from support.fixtures import both_back_ends
 from support.fleet import EagerArchiver, consume, write_run
 
@@ -43,7 +43,7 @@ def test_it_reaches_runs_that_were_archived_before_and_leaves_no_byte(journal, t
     write_run(journal, "test", note="needle-of-test", labels={"env": "test"})
     write_run(journal, "prod", labels={"env": "prod"})
     write_run(journal, "unlabelled")
-    consume(journal, Search())
+    command(journal, "consume", "search", "--until-idle")
     consume(journal, EagerArchiver(grace_s=0))
 
     assert retain(journal, retain_label="env=test") == ["prod", "unlabelled"]

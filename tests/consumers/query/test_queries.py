@@ -4,7 +4,7 @@ import csv
 import io
 import sqlite3
 from contextlib import closing, suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -23,10 +23,8 @@ from agent_journal.consumers.query.spend import over_time, spend_by, total_spend
 from agent_journal.consumers.view import view_path
 from agent_journal.producer import Journal, Paused
 from agent_journal.producer.journal import store_of
-from agent_journal.replay import decisions
-from agent_journal.schemas.base import now
-from agent_journal.store import signals
 from support import MODEL, wait_for
+from support.commands import printed, raise_alarm
 from support.web import (
     ask_approval,
     finished_run,
@@ -54,8 +52,7 @@ def fleet(tmp_path_factory):
         ask_approval(journal, "c2", 900, team="c")
         journal.deny("c2", "pay", comment=FORMULA, by="ann")
         journal.abort("c2")
-        store = store_of(journal)
-        signals.raise_alarm(store, store.load("b1"), decisions.alarm("odd", 1, "Odd."))
+        raise_alarm(journal, "b1", "odd", 1, "Odd.")
         yield journal
 
 
@@ -113,32 +110,30 @@ def test_spend_adds_up_by_any_key_and_says_what_it_lacks(fleet, cli):
     assert sums("team") == [("a", pytest.approx(3 * turn_usd), 0), ("b", 2 * turn_usd, 1)]
     assert sums("model", "--label", "team=b") == [(MODEL, 2 * turn_usd, 0), ("home-made", None, 1)]
     assert "plus 1 turn(s) whose cost is unknown" in cli("spend", "--journal", fleet.address).stdout
-    days = query(fleet, spend_by, "day")
+    days = printed(fleet, "spend", "--by", "day")
     assert sum(day["turns"] for day in days) == 6
     assert days[-1]["value"] == fleet.state("a1").started.time.date().isoformat()
     assert query(fleet, total_spend, models=[MODEL], run_ids=["b2"])["unpriced_turns"] == 0
-    tools = {row["value"]: (row["calls"], row["errors"]) for row in query(fleet, spend_by, "tool")}
+    by_tool = printed(fleet, "spend", "--by", "tool")
+    tools = {row["value"]: (row["calls"], row["errors"]) for row in by_tool}
     assert tools == {"lookup": (4, 1), "ship": (1, 0), "refund": (1, 0)}
 
 
 @pytest.mark.parametrize("text", ["ship:är", "SHIP", "ger-7", "b2"])
 def test_an_effect_is_found_by_key_tool_argument_or_run_and_points_at_its_result(fleet, text):
-    [effect] = query(fleet, list_effects, text=text)
+    [effect] = printed(fleet, "effects", "--search", text)
 
     assert effect["result_seq"] == fleet.state("b2").calls_by_id["send"].outcome.seq
 
 
-def test_the_api_gives_what_the_commands_print(fleet, cli):
-    def printed(*words):
-        return cli.json(*words, "--journal", fleet.address)
-
+def test_the_api_gives_what_the_commands_print(fleet):
     with serving(fleet) as site:
         spend = site.get("/api/spend?by=env&label=team=b&label=team=c")
         table = site.ask("/api/answers?format=csv&sender=ann")
 
-        assert spend["spend"] == printed("spend", "--by", "env", "--label", "team=b")
+        assert spend["spend"] == printed(fleet, "spend", "--by", "env", "--label", "team=b")
         assert (spend["total"]["turns"], spend["total"]["unpriced_turns"]) == (3, 1)
-        assert site.get("/api/answers?decision=deny")["answers"] == printed("answers", "c2")
+        assert site.get("/api/answers?decision=deny")["answers"] == printed(fleet, "answers", "c2")
         assert site.get("/api/effects?key=ship:A1")["effects"] == []
     [row] = csv.DictReader(io.StringIO(table.text))
     assert (row["comment"], row["args"]) == (f"'{FORMULA}", '{"order": "A1", "cents": 900}')
@@ -156,14 +151,14 @@ def test_the_first_answer_of_a_new_server_covers_the_whole_journal(journal):
 def test_an_answer_is_listed_with_the_time_at_which_it_was_given(journal):
     ask_approval(journal, "r")
     journal.approve("r", "pay", comment="Fine", by="ann")
-    answered = now()
-    [waiting] = query(journal, list_answers)
-    [run] = query(journal, list_runs)
+    answered = datetime.now(UTC)
+    [waiting] = printed(journal, "answers")
+    [run] = printed(journal, "runs")
 
     ask_approval(journal, "r")
 
     assert [(each["action"], each["sender"]) for each in run["pending"]] == [("approve", "ann")]
-    assert query(journal, list_answers) == [waiting | {"applied_seq": 5}]
+    assert printed(journal, "answers") == [waiting | {"applied_seq": 5}]
     assert (waiting["applied_seq"], waiting["call"], waiting["tool"]) == (None, "pay", "refund")
     assert datetime.fromisoformat(waiting["time"]) <= answered
 
@@ -177,7 +172,7 @@ def test_a_doubt_that_is_settled_after_its_run_is_listed_and_a_fork_repeats_no_a
     with suppress(Paused):
         journal.fork("asks", ask_approval(journal, "asks").seq - 1, id="copy")
 
-    rows = query(journal, list_answers)
+    rows = printed(journal, "answers")
 
     assert [(r["run_id"], r["decision"], r["value"]) for r in rows] == [
         ("asks", "approve", None),
@@ -188,7 +183,7 @@ def test_a_doubt_that_is_settled_after_its_run_is_listed_and_a_fork_repeats_no_a
 def test_a_run_whose_worker_is_silent_does_not_read_running(journal, cli):
     go_silent(journal, "quiet")
 
-    [row] = wait_for(lambda: query(journal, list_runs, statuses=["silent"]))
+    [row] = wait_for(lambda: printed(journal, "runs", "--status", "silent"))
 
     assert (row["needs_worker"], ids(journal, statuses=["active"])) == (True, [])
     shown = cli("runs").stdout
