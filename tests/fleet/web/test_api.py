@@ -10,10 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from agent_journal.producer import Journal
-from agent_journal.producer.journal import store_of
-from agent_journal.replay import decisions
-from agent_journal.store import signals
 from support import wait_for
+from support.commands import printed, raise_alarm
 from support.fixtures import kafka_only
 from support.web import (
     AWKWARD,
@@ -135,7 +133,8 @@ def test_an_answer_about_an_earlier_attempt_does_not_resolve_a_later_one(site):
     fresh = site.post("/api/runs/twice/resolve", call="charge", seq=second, done=True, result=BIG)
 
     assert (stale.status, stale.json["sender"], fresh.status) == (409, "ann", 200)
-    assert store_of(site.journal).load("twice").log.answers[second].value == BIG
+    values = {row["seq"]: row["value"] for row in printed(site.journal, "answers", "twice")}
+    assert values[second] == BIG
 
 
 def test_commands_reach_the_run_and_a_finished_run_refuses_them(site):
@@ -193,7 +192,8 @@ def test_bad_input_is_refused_with_its_cause(site, path, body, status, says):
     answer = site.ask(path, JSON, body)
 
     assert (answer.status, says in answer.json["error"]) == (status, True), answer.text
-    assert not store_of(site.journal).load("bad-input").has_pending_signals
+    state = site.get("/api/runs/bad-input")
+    assert (state["status"], state["needs_worker"]) == ("paused", False)  # no signal was stored
 
 
 def test_a_runs_feed_resumes_without_a_gap_and_ends_with_the_run(site):
@@ -239,9 +239,7 @@ def test_metrics_count_effects_alarms_and_silent_workers(journal):
     for run_id in ("first", "second"):
         with journal.open_run(run_id, "Ship") as run:
             run.call("ship", ship, {"order": "A1"})
-    signals.raise_alarm(
-        store_of(journal), store_of(journal).load("first"), decisions.alarm('a "b"\n', 1, "Odd.")
-    )
+    raise_alarm(journal, "first", 'a "b"\n', 1, "Odd.")
     go_silent(journal, "quiet")
     expected = [
         ("agent_journal_runs", {"status": "finished"}, 2),

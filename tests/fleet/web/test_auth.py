@@ -3,7 +3,7 @@
 import pytest
 
 from agent_journal.producer import Journal
-from agent_journal.producer.journal import store_of
+from support.commands import printed
 from support.web import TOKEN, ask_approval, serving
 
 JSON = {"content-type": "application/json"}
@@ -50,7 +50,7 @@ def test_only_the_servers_own_names_are_answered(site, host, status):
 )
 def test_a_page_of_another_origin_cannot_approve(site, headers, status):
     assert site.ask(APPROVE[0], headers, APPROVE[1]).status == status
-    assert not store_of(site.journal).load("r").log.answers
+    assert printed(site.journal, "answers", "r") == []
 
 
 def test_the_servers_own_origin_and_its_proxys_are_allowed(site):

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 
 from agent_journal.fleet.web.state import CacheSettings
 from agent_journal.producer import Budget, Journal, Paused
-from agent_journal.producer.journal import store_of
 from support import wait_for
+from support.commands import printed
 from support.web import (
     AWKWARD,
     BIG,
@@ -149,7 +149,8 @@ def test_a_call_in_doubt_is_resolved_with_every_digit_of_its_result(page, site):
         button(page, "It happened").click()
         expect(page.locator(".feedback")).to_contain_text(said)
 
-    assert store_of(site.journal).load("doubt").log.answers[intent_seq].value == {"id": BIG}
+    [answer] = printed(site.journal, "answers", "doubt")
+    assert (answer["seq"], answer["value"]) == (intent_seq, {"id": BIG})
     page.keyboard.press("Home")
     expect(page.locator(".ask.resolved")).to_have_count(0)
 

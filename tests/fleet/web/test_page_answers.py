@@ -12,11 +12,11 @@ from agent_journal.fleet.scripted import Reply, call, say, turns_in, use
 from agent_journal.producer import Agent, Budget, Journal, Paused, ToolContext, program, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import Answer, Heartbeat, QuestionAsked
-from agent_journal.store import signals
-from agent_journal.store.label_budgets import LabelBudgets
 from support import MODEL, wait_for
+from support.commands import command, printed
 from support.debugging import plant, started
 from support.fixtures import kafka_only
+from support.stored import forge_signal
 from support.web import (
     BIG,
     ask_approval,
@@ -97,7 +97,7 @@ def test_a_card_that_closes_says_why_and_an_aborting_run_takes_no_approval(page,
 
     journal.deny("denied", "pay", "too much", by="bob")
     expiry = Answer(asked_seq=asked_seq, decision="expired", sender="clock", origin="clock")
-    signals.send(store_of(journal), "expired", expiry)
+    forge_signal(journal, "expired", expiry)
     journal.abort("aborting", undo=True, by="cy")
 
     expect(page.get_by_label("(denied)")).to_contain_text("bob denied it: too much")
@@ -134,11 +134,10 @@ def test_an_approval_with_changes_keeps_every_digit_and_shows_both_arguments(pag
 
 
 def test_raising_the_budget_raises_the_label_that_is_spent_and_warns_of_a_lower_one(page, site):
-    store = store_of(site.journal)
-    LabelBudgets(store).change(("team", "poor"), {"steps": 2}, "ann")
+    command(site.journal, "budget", "--label", "team=poor", "--steps", 2, "--by", "ann")
     with suppress(Paused), site.journal.open_run("poor", "Look", labels={"team": "poor"}) as run:
         look_up(run, "A1", "A2")
-        wait_for(lambda: store.load("poor").stop_before())
+        wait_for(lambda: store_of(site.journal).load("poor").stop_before())
         look_up(run, "A3")
     page.goto(f"{site.url}#/runs/poor")
 
@@ -151,7 +150,8 @@ def test_raising_the_budget_raises_the_label_that_is_spent_and_warns_of_a_lower_
     button(page, "Set the budget").click()
 
     expect(page.locator(".run-head")).to_contain_text("needs a worker")
-    assert LabelBudgets(store).current()["team", "poor"].limits == {"steps": 9}
+    [budget] = printed(site.journal, "budget", "--label", "team=poor")
+    assert budget["limits"] == {"steps": 9}
 
 
 def test_a_parent_links_to_its_paused_child_and_a_child_raises_its_parents_budget(

@@ -7,11 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from agent_journal.producer import Journal
-from agent_journal.producer.journal import store_of
-from agent_journal.replay import decisions
 from agent_journal.schemas import RunClaimed, RunFinished, ToolIntent, ToolResult
-from agent_journal.store import signals
 from support import transcripts, wait_for
+from support.commands import raise_alarm
 from support.debugging import OWNER, plant, started
 from support.web import (
     MARKUP,
@@ -194,8 +192,7 @@ def test_find_shows_and_marks_notices_alarms_and_clipped_text(page, site):
         RunClaimed(owner=heir, reason="dead"),
         RunFinished(outcome="failed"),
     )
-    store = store_of(site.journal)
-    signals.raise_alarm(store, store.load("hidden"), decisions.alarm("cycle", 4, "It loops."))
+    raise_alarm(site.journal, "hidden", "cycle", 4, "It loops.")
     page.goto(f"{site.url}#/runs/hidden")
     expect(page.locator(".transcript")).to_contain_text(
         "Taken over by process 2 on elsewhere, after process 1 on elsewhere died"
@@ -212,10 +209,9 @@ def test_find_shows_and_marks_notices_alarms_and_clipped_text(page, site):
 
 
 def test_find_leads_to_the_event_that_shows_an_applied_alarm(site):
-    store = store_of(site.journal)
     with site.journal.open_run("alarmed", "Loop") as run:
         look_up(run, "A1")
-        signals.raise_alarm(store, store.load("alarmed"), decisions.alarm("cycle", 2, "It loops."))
+        raise_alarm(site.journal, "alarmed", "cycle", 2, "It loops.")
         look_up(run, "A2")
 
     seq = site.get("/page/runs/alarmed/find?text=alarm:&seq=1")["seq"]
@@ -276,8 +272,7 @@ def test_markdown_is_shown_without_html_images_or_scripts(page, site):
 def test_a_phone_shows_the_linked_event_an_alarm_badge_and_a_bounded_card(page, site):
     long_id = "l" * 100
     state = finished_run(site.journal, long_id, *"ABCDEFGH")
-    store = store_of(site.journal)
-    signals.raise_alarm(store, store.load(long_id), decisions.alarm("repeat", 1, "It loops."))
+    raise_alarm(site.journal, long_id, "repeat", 1, "It loops.")
     ask_approval(site.journal, "wordy", order="a line\n" * 500)
     page.set_viewport_size(PHONE)
 
