@@ -2,22 +2,23 @@
 
 import json
 import random
+import re
 
 import fastavro
 import pytest
 
-from agent_journal.adapters.atif_export import trajectory_of
+from agent_journal.adapters.transcripts import import_transcripts
 from agent_journal.producer import Journal, tool
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
-from agent_journal.schemas import Note, UsageError
+from agent_journal.schemas import Note
 from agent_journal.schemas.avro import fingerprint_of, shape_of
 from agent_journal.schemas.codec import MAGIC, PREFIX_BYTES, encode
 from agent_journal.schemas.entries import SchemaEntry
 from agent_journal.schemas.events import Parent
 from agent_journal.store import topics
-from agent_journal.store.export import import_container, is_container, write_container
 from support.analytics import refund_events, write_run
+from support.commands import command
 from support.fixtures import both_back_ends
 
 
@@ -30,8 +31,7 @@ def source(tmp_path):
 @pytest.fixture
 def exported(source, tmp_path):
     def exported(*run_ids):
-        with (path := tmp_path / "runs.avro").open("wb") as file:
-            write_container(store_of(source), run_ids, file, len(run_ids))
+        command(source, "export", *run_ids, "-o", path := tmp_path / "runs.avro")
         return path
 
     return exported
@@ -39,6 +39,18 @@ def exported(source, tmp_path):
 
 def add(a: int, b: int) -> int:
     return a + b
+
+
+def import_runs(journal, path):
+    results = list(import_transcripts(journal, [path]))
+    assert [each.problem for each in results if each.problem] == []
+    return [each.run_id for each in results]
+
+
+def refusal(journal, path):
+    [result] = import_transcripts(journal, [path])
+    assert result.status == "failed"
+    return result.problem
 
 
 def frames(journal, run_id):
@@ -63,7 +75,7 @@ def test_export_and_import_move_a_run_with_its_children_byte_for_byte(source, jo
     imports = [cli.json("import", "bug.avro") for _ in range(2)]
 
     assert "Run a has not finished" in ran.stderr
-    assert is_container((cli.folder / "bug.avro").read_bytes()[:4])
+    assert fastavro.is_avro(str(cli.folder / "bug.avro"))
     assert [[row["run_id"] for row in rows] for rows in imports] == [["a", "b"]] * 2
     assert journal.run_ids() == ["a", "b"]
     assert [frames(journal, run) for run in "ab"] == [frames(source, run) for run in "ab"]
@@ -75,9 +87,9 @@ def test_a_result_larger_than_a_record_survives(source, journal, exported):
     value = random.Random(0).randbytes(1_500_000)
     write_run(source, "a", refund_events(value=value))
 
-    import_container(store_of(journal), exported("a"))
+    import_runs(journal, exported("a"))
     stored = frames(journal, "a")
-    import_container(store_of(journal), exported("a"))
+    import_runs(journal, exported("a"))
 
     assert journal.state("a").calls[0].result == value
     assert frames(journal, "a") == stored
@@ -95,14 +107,14 @@ def test_a_run_continues_in_its_new_journal_without_repeating_an_effect(source, 
     with source.open_run("a", "Bill") as run:
         run.call("first", charge, {"cents": 1})
         run.release()
-    import_container(store_of(journal), path := exported("a"))
+    import_runs(journal, path := exported("a"))
     with journal.open_run("a") as run:
         run.call("first", charge, {"cents": 1})
         run.call("second", charge, {"cents": 2})
     stored = frames(journal, "a")
 
     assert charges == [1, 2]
-    assert import_container(store_of(journal), path) == ["a"]
+    assert import_runs(journal, path) == ["a"]
     assert frames(journal, "a") == stored
 
 
@@ -110,7 +122,7 @@ def test_a_later_export_adds_only_what_is_new(source, journal, exported):
     write_run(source, "a", refund_events(), outcome=None)
     for step in (lambda: None, lambda: source.say("a", "Stop."), lambda: source.abort("a")):
         step()
-        import_container(store_of(journal), exported("a"))
+        import_runs(journal, exported("a"))
         assert frames(journal, "a") == frames(source, "a")
 
 
@@ -123,7 +135,7 @@ def test_an_event_of_a_later_version_travels_with_its_schema(source, journal, ex
         note = Note(run_id="a", seq=4, writer=session.run.log.owner_token, name="x")
         frame = MAGIC + fingerprint_of(schema) + encode(note)[PREFIX_BYTES:]
         store_of(source).streams.append(topics.of_run("a"), [frame])
-        import_container(store_of(journal), exported("a"))
+        import_runs(journal, exported("a"))
         session.refresh()
 
     state = journal.state("a")
@@ -134,7 +146,7 @@ def test_missing_records_are_still_damage_after_the_move(source, journal, export
     write_run(source, "a", refund_events())
     rewrite(path := exported("a"), lambda rows: rows[:3] + rows[5:])
 
-    import_container(store_of(journal), path)
+    import_runs(journal, path)
 
     assert [damage.after_seq for damage in journal.state("a").damage] == [3]
 
@@ -143,8 +155,7 @@ def test_another_run_of_that_id_is_left_alone(source, journal, exported):
     for each, run_id in ((source, "a"), (source, "b"), (journal, "b")):
         write_run(each, run_id)
 
-    with pytest.raises(UsageError, match=r"Run b of .* has another history"):
-        import_container(store_of(journal), exported("a", "b"))
+    assert re.search(r"Run b of .* has another history", refusal(journal, exported("a", "b")))
     assert journal.run_ids() == ["b"]
 
 
@@ -163,15 +174,14 @@ def test_a_file_that_is_not_whole_leaves_nothing_behind(source, journal, exporte
         write_run(source, run_id)
     spoil(path := exported("a", "b"))
 
-    with pytest.raises(UsageError, match="again"):
-        import_container(store_of(journal), path)
+    assert "again" in refusal(journal, path)
     assert journal.run_ids() == []
 
 
 def test_a_trajectory_has_atifs_shape(source):
     write_run(source, "a", refund_events("error", value={"odd": [float("nan"), "\ud83d"]}))
 
-    trajectory = trajectory_of(source.state("a"), source.events("a"))
+    trajectory = json.loads(command(source, "export", "a", "-f", "atif"))
 
     steps = json.loads(json.dumps(trajectory, allow_nan=False, ensure_ascii=False).encode())[
         "steps"

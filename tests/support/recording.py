@@ -12,8 +12,9 @@ from agent_journal.fleet.scripted.anthropic_messages import AnthropicMessages
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.options import limits_of
 from agent_journal.producer.ownership.starting import first_event
+from agent_journal.schemas import NoSuchRun
 
-from . import MODEL
+from . import MODEL, wait_for
 
 CHAT_MODEL = "gpt-4o"
 KEY = "sk-test-0123456789abcdefghij"
@@ -146,6 +147,18 @@ def recording(journal, upstream, run_id="r", budget=None, **options):
 def stored(journal, run_id="r"):
     """Every byte of a run's topic."""
     return b"".join(record.value for record in store_of(journal).records(run_id))
+
+
+def awaiting(journal, run_id="r"):
+    """The run's first call that needs approval, once the run exists and has one."""
+
+    def found():
+        with suppress(NoSuchRun):
+            calls = journal.state(run_id).calls
+            return next((c for c in calls if c.status == "awaiting_approval"), None)
+        return None
+
+    return wait_for(found, 120)
 
 
 def events_of(journal, type, run_id="r"):

@@ -10,23 +10,14 @@ import pytest
 
 from agent_journal.fleet.scripted import Reply, call, in_order, say, text, use
 from agent_journal.producer import Budget, Done, JournalError, NotDone, Policy, tool
-from agent_journal.producer.journal import store_of
 from support import MODEL, wait_for
 from support.gateway import API_ERRORS, every_format
-from support.recording import KEY, stored
+from support.recording import KEY, awaiting, stored
 
 REFUND = call("refund", order="A1")
 DONE = say("All done.")
 APPROVED = {"refund": Policy(approval=True)}
 KEYED = {"refund": Policy(business_key=lambda args: f"refund:{args['order']}")}
-
-
-def awaiting(journal, run_id="r"):
-    def found():
-        calls = store_of(journal).read(run_id).state.calls
-        return next((c for c in calls if c.status == "awaiting_approval"), None)
-
-    return wait_for(found)
 
 
 def thinking(number):

@@ -11,12 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agent_journal.adapters.recording.codex import check_upstream_is_meant
 from agent_journal.fleet.scripted import Reply, call, in_order, say, text, turns_in, use
-from agent_journal.producer import JournalError
-from agent_journal.producer.journal import store_of
-from agent_journal.store.verify import verify
 from support import ROOT, unavailable, wait_for
+from support.commands import printed
 from support.node import CODEX_OFFLINE, codex_program, node_command
 
 KILLED = 128 + signal.SIGKILL
@@ -53,7 +50,7 @@ def record(cli, journal, model, tmp_path):
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1",
     ]
     yield lambda *command: [*options, "--", *home, *command]
-    assert verify(store_of(journal)).findings == []
+    assert printed(journal, "verify") == []
 
 
 @pytest.fixture
@@ -132,13 +129,15 @@ def test_codex(cli, record, journal, model, ledger):
     assert (ledger.lines, len(api.requests), api.refused) == (["one", "two", "three"], 4, [])
 
 
-def test_codex_is_refused_with_a_provider_that_is_not_the_proxy(tmp_path):
-    home = {"CODEX_HOME": str(tmp_path)}
-    with pytest.raises(JournalError, match="would bypass the proxy"):
-        check_upstream_is_meant(["codex", "exec", "-c", "model_provider=mine"], home, None)
+@pytest.mark.commands_in_process
+def test_codex_is_refused_with_a_provider_that_is_not_the_proxy(cli, tmp_path):
+    def refusal(*words):
+        env = {"CODEX_HOME": str(tmp_path), "PATH": str(tmp_path / "empty")}  # no Codex can start
+        return cli("record", "--durable", "--", "codex", *words, status=2, env=env).stderr
+
+    assert "would bypass the proxy" in refusal("exec", "-c", "model_provider=mine")
     (tmp_path / "config.toml").write_text('model_provider = "mine"')
-    with pytest.raises(JournalError, match="names another model provider"):
-        check_upstream_is_meant(["codex"], home, None)
+    assert "names another model provider" in refusal()
 
 
 def bash(number, word, then=""):

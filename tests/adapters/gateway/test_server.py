@@ -9,7 +9,7 @@ from agent_journal.adapters.recording import upstreams_of
 from agent_journal.fleet.scripted import call, say
 from agent_journal.producer import JournalError, Policy, tool
 from agent_journal.producer.journal import store_of
-from agent_journal.schemas import Unavailable
+from agent_journal.schemas import NoSuchRun, Unavailable
 from support import MODEL
 from support.gateway import Program, http
 from support.recording import KEY, Served, message_for, stored
@@ -159,7 +159,9 @@ def test_a_bad_request_gets_the_providers_error_and_is_not_sent_on(gateway, jour
         response = http().post(site.gateway.url + path, **{"json": BODY} | options)
         assert (response.status_code, response.json()["type"]) == (status, "error"), path
         assert reason in response.json()["error"]["message"]
-    assert (site.api.requests, store_of(journal).read("r").exists) == ([], False)
+    assert site.api.requests == []
+    with pytest.raises(NoSuchRun):
+        journal.state("r")
 
 
 def test_each_providers_paths_are_forwarded_with_or_without_v1(journal):

@@ -23,9 +23,9 @@ from agent_journal.producer import (
     program,
     tool,
 )
-from agent_journal.replay.formats import text_of
 from agent_journal.schemas import UsageError
 from support import MODEL
+from support.messages import text_in
 from support.programs import assert_verifies, work_until_idle
 from support.web import serving
 
@@ -142,7 +142,7 @@ def test_replay_shows_the_request_and_who_spoke(drive, model, journal, cli):
     request = journal.state("r").request
     messages = request.get("messages") or request["input"]
     assert [each["name"] for each in request["tools"]] == ["look_up", "refund", "email"]
-    assert (text_of(messages[0]), text_of(messages[-1]), len(messages)) == (GOAL, "Refunded.", 4)
+    assert (text_in(messages[0]), text_in(messages[-1]), len(messages)) == (GOAL, "Refunded.", 4)
     shown = cli("replay", "r").stdout
     assert "assistant (support)\n       Refunded." in shown
     assert '> refund {"order": "A1", "cents": 500}' in shown
@@ -191,7 +191,7 @@ def test_a_message_during_the_last_turn_reaches_the_next_agent(ask, in_run, mode
     in_run(both)
 
     assert ["Be brief." in history(request) for request in api.requests] == [False, True]
-    assert list(map(text_of, journal.state("r").messages)) == ["Second", "Be brief.", "Refunded."]
+    assert list(map(text_in, journal.state("r").messages)) == ["Second", "Be brief.", "Refunded."]
 
 
 def test_redacted_text_is_in_no_event_and_no_result_that_the_model_gets(ask, model, address):
@@ -377,7 +377,7 @@ def test_agents_in_turn_and_inside_a_step_keep_their_own_turns(ask, model, journ
 
     assert asyncio.run(main()) == ["One.", "Two.", "Refunded."]
     assert (ledger.lines, len(api.requests)) == (["email Done", REFUNDED], 5)
-    assert text_of(journal.state("r").messages[0]) == "Third"
+    assert text_in(journal.state("r").messages[0]) == "Third"
 
 
 def test_a_resume_follows_the_programs_own_retry(ask, in_run, model, journal, ledger):
@@ -436,7 +436,7 @@ def test_a_worker_resumes_a_program_whose_prompt_has_changed(ask, model, journal
     state = journal.state("r")
     assert (state.outcome, state.result) == ("succeeded", "Refunded.")
     assert ledger.lines == [REFUNDED, "email Done"]
-    assert (text_of(state.messages[0]), len(state.messages)) == (f"Today is Friday. {GOAL}", 6)
+    assert (text_in(state.messages[0]), len(state.messages)) == (f"Today is Friday. {GOAL}", 6)
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,9 +18,10 @@ from front_ends.shop import GOAL, TOOLS, email, refund
 from agent_journal.adapters.openai_agents import JournalRunner
 from agent_journal.fleet.scripted import Reply, call, say, turns_in, use
 from agent_journal.producer import Paused, Policy
-from agent_journal.replay.formats import speaker_of, text_of
 from agent_journal.schemas import UsageError
 from support import ROOT
+from support.commands import command
+from support.messages import text_in
 from support.programs import assert_verifies
 
 REFUND = call("refund", order="A1", cents=500)
@@ -64,9 +66,10 @@ def test_handoffs_in_a_cycle_are_journaled_with_who_spoke(run_sync, model, journ
 
     result = approve_and_resume(journal, lambda: run_sync(support, APPROVED))
 
-    turns = journal.state("r").named_turns.values()
-    assert list(map(speaker_of, turns)) == ["support", "billing", "billing", "support"]
-    assert journal.state("r", to=list(turns)[1].seq - 1).request["instructions"] == "Handle money."
+    turns = [event for event in journal.events("r") if event.type == "ModelTurn"]
+    speakers = re.findall(r"assistant \((\w+)\)", command(journal, "replay", "r"))
+    assert speakers == ["support", "billing", "billing", "support"]
+    assert journal.state("r", to=turns[1].seq - 1).request["instructions"] == "Handle money."
     assert result.last_agent is support
     assert (len(api.requests), ledger.lines) == (4, ["refund A1 500"])
     assert journal.state("r").open_calls == {}
@@ -237,7 +240,7 @@ def test_history_that_the_server_holds_is_recorded_once(run_sync, model, journal
     approve_and_resume(journal, lambda: run_sync(agent, APPROVED, auto_previous_response_id=True))
 
     messages = journal.state("r").messages
-    assert (text_of(messages[0]), len(messages)) == (GOAL, 6)
+    assert (text_in(messages[0]), len(messages)) == (GOAL, 6)
 
 
 def test_a_tool_that_would_run_again_on_resume_is_refused(run_sync, model):

@@ -21,8 +21,8 @@ from pydantic_ai.mcp import MCPToolset, StdioTransport
 
 from agent_journal.fleet.scripted import Reply, call, say, use
 from agent_journal.producer import Paused, Policy
-from agent_journal.replay.formats import text_of
 from support import ROOT
+from support.messages import text_in
 from support.programs import assert_verifies
 
 REFUND = call("refund", order="A1", cents=500)
@@ -145,7 +145,7 @@ def test_a_trimmed_history_is_recorded_as_it_was_sent(run_sync, model, journal):
         agent.run_sync(GOAL, capabilities=[trim])
 
     messages = journal.state("r").messages
-    assert list(map(text_of, messages)) == [GOAL, "", "sent", "Refunded in full."]
+    assert list(map(text_in, messages)) == [GOAL, "", "sent", "Refunded in full."]
     assert json.loads(messages[1]["content"][0]["args"]) == {"text": "2"}
     assert [event.type for event in journal.events("r")].count("MessageAdded") == 1
 
@@ -157,7 +157,7 @@ def test_a_chat_is_one_conversation(model, journal):
     with journal.open_run("r"):
         agent.run_sync("Hi", message_history=agent.run_sync("Hi").all_messages())
 
-    assert list(map(text_of, journal.state("r").messages)) == ["Hi", "Hello.", "Hi", "Goodbye."]
+    assert list(map(text_in, journal.state("r").messages)) == ["Hi", "Hello.", "Hi", "Goodbye."]
 
 
 def test_another_agent_in_an_invocations_place_pauses_the_run(run_sync, model, journal, ledger):

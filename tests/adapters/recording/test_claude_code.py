@@ -10,12 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agent_journal.adapters.recording.claude_code import check_upstream_is_meant
 from agent_journal.fleet.scripted import Reply, call, say, text, turns_in, use
-from agent_journal.producer import JournalError
-from agent_journal.producer.journal import store_of
+from agent_journal.schemas import NoSuchRun
 from support import unavailable, wait_for
-from support.recording import KEY, events_of, stored
+from support.recording import KEY, awaiting, events_of, stored
 
 
 @pytest.fixture
@@ -65,12 +63,11 @@ def ended(process, status=0):
     return said
 
 
-def awaiting(journal, run_id="r"):
-    def found():
-        calls = store_of(journal).read(run_id).state.calls
-        return next((c for c in calls if c.status == "awaiting_approval"), None)
-
-    return wait_for(found, 120)
+def children_of(journal):
+    try:
+        return journal.state("r").children
+    except NoSuchRun:
+        return []
 
 
 def bash(command):
@@ -167,7 +164,7 @@ def test_twin_sub_agents_are_child_runs_whose_tools_are_gated_too(claude, journa
         return say("Done.") if turns_in(request) else Reply([use("Agent", **task) for _ in "ab"])
 
     process = claude(model(script), ["--approve", "Bash(echo*)"])
-    wait_for(lambda: len(store_of(journal).read("r").state.children) == 2, 120)
+    wait_for(lambda: len(children_of(journal)) == 2, 120)
     for child in journal.state("r").children:
         journal.approve(child, awaiting(journal, child).id)
     ended(process)
@@ -228,23 +225,32 @@ def test_a_result_that_no_request_carries_is_taken_from_the_hook(claude, journal
     assert last.outcome.duration_ms > 0
 
 
+@pytest.fixture
+def record_no_claude(cli, tmp_path):
+    """`record`, with no `claude` to start: the status is 127 if it has no other objection."""
+
+    def record(*options, status=2, **env):
+        env |= {"CLAUDE_CONFIG_DIR": str(tmp_path), "PATH": str(tmp_path / "empty")}
+        return cli("record", *options, "--", "claude", status=status, env=env).stderr
+
+    return record
+
+
+@pytest.mark.commands_in_process
 @pytest.mark.parametrize("cloud", ["BEDROCK", "VERTEX", "FOUNDRY"])
-def test_a_cloud_that_would_bypass_the_proxy_is_refused(tmp_path, monkeypatch, cloud):
-    monkeypatch.chdir(tmp_path)
+def test_a_cloud_that_would_bypass_the_proxy_is_refused(record_no_claude, tmp_path, cloud):
     name = f"CLAUDE_CODE_USE_{cloud}"
-    home = {"CLAUDE_CONFIG_DIR": str(tmp_path)}
-    check_upstream_is_meant(["claude"], home | {name: "0"}, None)
+    record_no_claude(status=127, **{name: "0"})
 
-    with pytest.raises(JournalError, match=f"The environment sets {name}"):
-        check_upstream_is_meant(["claude"], home | {name: "1"}, None)
+    assert f"The environment sets {name}" in record_no_claude(**{name: "1"})
     project_settings(tmp_path, env={name: "true"})
-    with pytest.raises(JournalError, match=f"settings.json sets {name}"):
-        check_upstream_is_meant(["claude"], home, "https://gateway.test")
+    assert f"settings.json sets {name}" in record_no_claude("--upstream", "https://gateway.test")
 
 
-def test_a_gateway_in_the_settings_is_not_silently_replaced_by_the_provider(tmp_path, monkeypatch):
+@pytest.mark.commands_in_process
+def test_a_gateway_in_the_settings_is_not_silently_replaced_by_the_provider(
+    record_no_claude, tmp_path
+):
     project_settings(tmp_path, env={"ANTHROPIC_BASE_URL": "https://gateway.test"})
-    monkeypatch.chdir(tmp_path)
 
-    with pytest.raises(JournalError, match="give that URL as --upstream"):
-        check_upstream_is_meant(["claude"], {"CLAUDE_CONFIG_DIR": str(tmp_path)}, None)
+    assert "give that URL as --upstream" in record_no_claude()

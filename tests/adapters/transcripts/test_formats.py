@@ -6,12 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from agent_journal.adapters.atif_export import trajectory_of
 from agent_journal.producer import Journal
 from agent_journal.replay import RunState
-from agent_journal.replay.render import state_json
 from support import SHARED_DATA, needs_shared_data
 from support import transcripts as samples
+from support.commands import command, printed
 from support.fixtures import both_back_ends
 from support.transcripts import BEGAN, SAMPLES, Session, imported, save, state_of, totals
 
@@ -215,9 +214,9 @@ def test_messages_of_either_provider_get_a_warning_that_a_format_settles(journal
 def test_a_run_exported_as_atif_comes_back_with_its_totals(journal, tmp_path, format):
     make, name, expected = SAMPLES[format]
     state = state_of(journal, save(tmp_path / name, make()))
-    exported = trajectory_of(state, journal.events(state.run_id))
+    command(journal, "export", state.run_id, "-o", tmp_path / "exported.json")
 
-    back = state_of(journal, save(tmp_path / "exported.json", exported))
+    back = state_of(journal, tmp_path / "exported.json")
 
     assert (totals(back), back.goal, back.outcome) == (expected, state.goal, state.outcome)
     assert notes(back, "score") == notes(state, "score")
@@ -256,4 +255,4 @@ def test_a_field_of_any_wrong_type_is_no_crash(journal, tmp_path, format):
         results += imported(journal, *(each.path for each in refused), format=format)
     states = [journal.state(each.run_id) for each in results if each.run_id]
     assert len(states) > 15
-    assert all(json.dumps(state_json(state), allow_nan=False) for state in states)
+    assert all(printed(journal, "replay", state.run_id) for state in states)

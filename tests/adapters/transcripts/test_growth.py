@@ -1,5 +1,6 @@
 """Importing again: the same file, a longer one, and one whose import was cut off."""
 
+import itertools
 import json
 import time
 from datetime import UTC, datetime, timedelta
@@ -10,10 +11,10 @@ from agent_journal.adapters.transcripts import writer
 from agent_journal.adapters.transcripts.follow import Follower
 from agent_journal.producer import Journal
 from agent_journal.producer.journal import store_of
-from agent_journal.producer.ownership.writer import Writer
-from agent_journal.schemas.entries import CatalogEntry
 from support import transcripts as samples
 from support import wait_for
+from support.commands import command
+from support.faults import intercepted_journal
 from support.fixtures import both_back_ends, kafka_only
 from support.transcripts import SAMPLES, Session, imported, lines_of, save, state_of, summed, totals
 
@@ -82,22 +83,23 @@ def test_a_grown_trajectory_adds_only_the_new_part_of_its_run_level_usage(journa
 @pytest.mark.parametrize("format", ["claude-code", "tau2"])
 def test_an_import_stopped_before_any_one_write_completes(tmp_path, monkeypatch, format):
     make, name, expected = SAMPLES[format]
-    path, append_all = save(tmp_path / name, make()), Writer.append_all
+    path = save(tmp_path / name, make())
     with Journal(tmp_path / "whole") as journal:
         whole = state_of(journal, path)
+        points = {f"before {event.type}" for event in journal.events(whole.run_id)}
     monkeypatch.setattr(writer, "BATCH_EVENTS_MAX", 1)
 
     for stop_at in range(whole.seq):
+        written = itertools.count()
 
-        def stopping(self, events, stop_at=stop_at, **options):
-            if self.run.log.seq >= stop_at:
+        def stop(point, written=written, stop_at=stop_at):
+            if point in points and next(written) >= stop_at:
                 raise KeyboardInterrupt
-            return append_all(self, events, **options)
 
-        with Journal(tmp_path / str(stop_at)) as journal:
-            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(Writer, "append_all", stopping)
-                imported(journal, path)
+        monkeypatch.setenv("AGENT_JOURNAL", str(tmp_path / str(stop_at)))
+        with intercepted_journal(stop) as journal, pytest.raises(KeyboardInterrupt):
+            imported(journal, path)
+        with Journal() as journal:
             state = state_of(journal, path)
             assert (state.run_id, totals(state)) == (whole.run_id, expected)
             assert (state.messages, len(state.notes)) == (whole.messages, len(whole.notes))
@@ -153,7 +155,7 @@ def test_a_run_waits_for_the_disk_only_with_its_last_append(tmp_path, monkeypatc
 def test_a_deleted_run_comes_back_only_when_asked_for(journal, tmp_path):
     path = save(tmp_path / "a.jsonl", samples.claude_code())
     [first] = imported(journal, path)
-    store_of(journal).catalog.add(CatalogEntry(run_id=first.run_id, state="deleted"))
+    command(journal, "delete", first.run_id, "--yes")
 
     assert [each.status for each in Follower(journal, [path], 0).poll(time.time())] == ["skipped"]
     assert state_of(journal, path).run_id == f"{first.run_id}-2"
