@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from agent_journal.consumers import consumed
-from agent_journal.consumers.builtin.detectors import Loops, Watchdog
 from agent_journal.consumers.builtin.notify import Notify
 from agent_journal.consumers.view import view_path
 from agent_journal.fleet.scripted import Refusal, call, is_side_request, say
@@ -17,6 +16,7 @@ from agent_journal.producer import Agent, Budget, Paused, Recovery, ToolContext,
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import UsageError
 from support import MODEL, wait_for
+from support.commands import command
 from support.fleet import consume, following, rows_of
 from support.harness import Repo, Tasks, task
 from support.web import go_silent
@@ -85,7 +85,7 @@ def test_the_alarms_and_open_questions_of_unfinished_runs_are_sent_once(journal,
     journal.approve("answered", "ship")
     loop(journal, "looping", finish=False)
     loop(journal, "over", finish=True)
-    consume(journal, Loops())
+    command(journal, "consume", "loops", "--until-idle")
 
     cli("consume", "notify", "--webhook", webhook.url, "--until-idle")
 
@@ -98,7 +98,7 @@ def test_each_alarm_of_a_run_that_is_being_followed_is_sent(journal, webhook):
         for sent, name in enumerate(("check", "probe", "ping"), start=1):
             for n in range(5):
                 run.call(f"{name}-{n}", tool(name=name)(lambda name=name: name))
-            consume(journal, Loops())
+            command(journal, "consume", "loops", "--until-idle")
             run.call(f"after-{name}", tool(name=f"after_{name}")(lambda sent=sent: sent))
             wait_for(lambda sent=sent: len(webhook.received) == sent)
 
@@ -215,7 +215,9 @@ def test_an_approval_says_why_it_is_asked_and_quotes_its_call_for_the_shell(jour
 
 def test_a_silent_run_is_said_to_need_a_worker(journal, webhook):
     go_silent(journal, "quiet")
-    wait_for(lambda: consume(journal, Watchdog()) or journal.alarms("quiet"))
+    wait_for(
+        lambda: command(journal, "consume", "watchdog", "--until-idle") or journal.alarms("quiet")
+    )
 
     text = only_notice(journal, webhook, "alarm")["text"]
 

@@ -7,7 +7,6 @@ from itertools import takewhile
 
 import pytest
 
-from agent_journal.adapters.users import ROLES
 from agent_journal.consumers.builtin.detectors import Loops
 from agent_journal.fleet.web import serve
 from agent_journal.fleet.web.access import TeamSettings
@@ -18,6 +17,7 @@ from support import wait_for
 from support.team import Client, Team
 from support.web import TOKEN, ask_approval, finished_run, lookup, messages_of, ship
 
+ROLES = ("viewer", "approver", "operator", "admin")
 # What each role adds to the one before. Every other route only reads.
 WRITES = {
     "approver": {"approve", "deny", "resolve", "send"},
