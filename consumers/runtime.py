@@ -34,6 +34,8 @@ FETCH_POLL_S = 0.005
 # Each batch costs a transaction in every view, so new records are gathered for a moment.
 GATHER_S = 0.1
 GATHER_PROMPT_S = 0.01
+# This many runs make a transaction worth its cost, so a busier fleet is gathered for less time.
+GATHER_RUNS = 6
 SWEEP_RUNS = 200
 SWEEP_EVERY_S: dict[Phase, float] = {"awake": 0.25, "asleep": 0.25, "finished": 2.0}
 CATALOG_EVERY_S = 0.5
@@ -159,23 +161,21 @@ class Runtime:
         self._on_activity(grown)
         self._is_busy = self._runs.fetch()
         self._check_periodically()
-        for subscriber in self._subscribers:
-            is_due = subscriber.ticks and time.monotonic() >= subscriber.tick_due
-            if is_due and not self._tick(subscriber):
-                subscriber.tick_due = time.monotonic() + subscriber.consumer.tick_s
+        self._is_busy |= self._tick_those_due()
         if on_removed is not None:
             self._remove_troubled(on_removed)
         if grown and not self._runs.runs_left:
-            is_prompt = all(each.consumer.prompt for each in self._subscribers)
-            time.sleep(
-                max(0, began + (GATHER_PROMPT_S if is_prompt else GATHER_S) - time.monotonic())
-            )
+            time.sleep(max(0, began + self._gather_s(len(grown)) - time.monotonic()))
             self._is_busy = False
         return not (is_assigning or self._runs.runs_left)
 
+    def _gather_s(self, runs: int) -> float:
+        if all(each.consumer.prompt for each in self._subscribers):
+            return GATHER_PROMPT_S
+        return GATHER_S * min(1, GATHER_RUNS / runs)
+
     def _poll_s(self) -> float:
-        now = time.monotonic()
-        if self._is_busy or any(each.ticks and each.tick_due < now for each in self._subscribers):
+        if self._is_busy:
             return 0
         return FETCH_POLL_S if self._runs.runs_left else POLL_S
 
@@ -187,6 +187,17 @@ class Runtime:
             elif (run_id := topics.run_in(partition.topic)) and RUN_ID.fullmatch(run_id):
                 runs[run_id] = growth
         self._runs.grow(runs)
+
+    def _tick_those_due(self) -> bool:
+        """Returns whether any of them wants another tick at once."""
+        wants_more = False
+        for subscriber in self._subscribers:
+            if subscriber.ticks and time.monotonic() >= subscriber.tick_due:
+                if self._tick(subscriber):
+                    wants_more = True
+                else:
+                    subscriber.tick_due = time.monotonic() + subscriber.consumer.tick_s
+        return wants_more
 
     def _tick(self, subscriber: Subscriber) -> bool:
         contexts = (reading.contexts.get(subscriber) for reading in self._runs.awake())

@@ -26,7 +26,7 @@ COPIED_BYTES_MAX = 64 * 1024
 UNSENT_MAX = 50
 FLUSH_WAIT_S = 1.0
 LOOK_FOR_TOPIC_EVERY_S = 0.5
-NEXT_FETCH_WAIT_S = 0.02
+NEXT_FETCH_WAIT_S = 0.05
 
 _PACE = Pace(least_ms=10, per_partition_ms=0, quiet_ms=500)
 _HEADER = struct.Struct(">iqq")  # the record's partition, offset and time; the key is its topic
