@@ -279,7 +279,7 @@ class FollowedRuns:
         if not reading.contexts or (reading.run.log.finished and not reading.is_behind):
             self._discard(reading)
         else:
-            reading.summarise_if_due()
+            reading.summarise()
         head = self._head(run_id)
         second = self._backlog.readings.get(run_id)
         if second and not second.is_behind:
@@ -288,7 +288,7 @@ class FollowedRuns:
                 self._backlog.remove(run_id)
             elif head.next_offset == second.next_offset and not head.is_behind:
                 head.absorb(second)
-                head.summarise_if_due()
+                head.summarise()
                 self._backlog.remove(run_id)
             else:  # the one that is ahead shows that the other is behind
                 head.end = second.end = max(head.end, second.end)

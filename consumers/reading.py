@@ -15,8 +15,7 @@ from agent_journal.store.store import Store
 from agent_journal.store.summaries import SavedSummary
 from agent_journal.streams import Tail
 
-# After this many records the history is dropped, and the summary is saved. So it is also the most
-# that a restart folds again.
+# The summary is saved after this many records. So it is also the most that a restart folds again.
 SAVE_EVERY_RECORDS = 32
 # Summarising a run that is kept whole costs by its length, so it is done less often.
 SAVE_WHOLE_EVERY_RECORDS = 1024
@@ -36,7 +35,7 @@ class Reading:
         self.needs_history = False
         """A summary was not enough for this run, so it is kept whole."""
         self._store = store
-        self._summarised_at = run.log.next_offset
+        self._saved_at = run.log.next_offset
         self._is_unchecked = run.log.next_offset > 0
 
     @classmethod
@@ -94,22 +93,22 @@ class Reading:
         staying = (each.subscriber for each in deliveries if each.is_open)
         self.contexts = {each: ctx for each in staying if not (ctx := self.contexts[each]).ignored}
 
-    def summarise_if_due(self) -> None:
-        """Drop the history and save the summary, if every subscriber can work from one."""
+    def summarise(self) -> None:
+        """Drop the history, and save the summary if that is due.
+
+        A run with an owner cannot leave memory, so it drops its history after every batch.
+        """
         log = self.run.log
+        if log.finished or not all(each.memory_key for each in self.contexts):
+            return
         every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
-        if log.next_offset - self._summarised_at < every or log.finished:
-            return
-        if not all(each.memory_key for each in self.contexts):
-            return
-        if self.needs_history and self.is_behind:
-            return
-        summary = summary_of(self.run)
-        if not self.needs_history:
-            self._use(summary)
-        if not self.is_behind:
-            self._summarised_at = log.next_offset
+        is_due = log.next_offset - self._saved_at >= every
+        if not self.needs_history and (is_due or log.owner):
+            self._use(summary_of(self.run))
+        if is_due and not self.is_behind:
+            self._saved_at = log.next_offset
             memories = {each.memory_key or "": ctx.memory for each, ctx in self.contexts.items()}
+            summary = summary_of(self.run) if self.needs_history else self.run
             self._store.summaries.save(summary, memories)
 
     def absorb(self, other: "Reading") -> None:
@@ -117,7 +116,7 @@ class Reading:
         self.contexts |= other.contexts
         needs_whole = other.needs_history or not all(each.memory_key for each in other.contexts)
         self.needs_history |= other.needs_history
-        self._summarised_at = 0  # the saved summary lacks the memory of the new subscribers
+        self._saved_at = 0  # the saved summary lacks the memory of the new subscribers
         self._use(other.run if needs_whole else self.run)
 
     def _use(self, run: Run) -> None:
