@@ -266,6 +266,8 @@ class FollowedRuns:
                     reading.deliver(records, positions[reading.run_id])
                 except HistoryNeeded:
                     needing_history.add(reading.run_id)
+                else:
+                    reading.drop_history()
         for reading, _ in batch:
             if reading.run_id in needing_history:
                 self.read_again(reading.run_id)
@@ -279,7 +281,7 @@ class FollowedRuns:
         if not reading.contexts or (reading.run.log.finished and not reading.is_behind):
             self._discard(reading)
         else:
-            reading.summarise()
+            reading.save_if_due()
         head = self._head(run_id)
         second = self._backlog.readings.get(run_id)
         if second and not second.is_behind:
@@ -288,7 +290,7 @@ class FollowedRuns:
                 self._backlog.remove(run_id)
             elif head.next_offset == second.next_offset and not head.is_behind:
                 head.absorb(second)
-                head.summarise()
+                head.save_if_due()
                 self._backlog.remove(run_id)
             else:  # the one that is ahead shows that the other is behind
                 head.end = second.end = max(head.end, second.end)

@@ -93,23 +93,23 @@ class Reading:
         staying = (each.subscriber for each in deliveries if each.is_open)
         self.contexts = {each: ctx for each in staying if not (ctx := self.contexts[each]).ignored}
 
-    def summarise(self) -> None:
-        """Drop the history, and save the summary if that is due.
-
-        A run with an owner cannot leave memory, so it drops its history after every batch.
-        """
-        log = self.run.log
-        if log.finished or not all(each.memory_key for each in self.contexts):
-            return
-        every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
-        is_due = log.next_offset - self._saved_at >= every
-        if not self.needs_history and (is_due or log.owner):
+    def drop_history(self) -> None:
+        """Keep only the summary of a run that has an owner, since such a run stays in memory."""
+        if self.run.log.owner and self._can_summarise() and not self.needs_history:
             self._use(summary_of(self.run))
-        if is_due and not self.is_behind:
-            self._saved_at = log.next_offset
-            memories = {each.memory_key or "": ctx.memory for each, ctx in self.contexts.items()}
-            summary = summary_of(self.run) if self.needs_history else self.run
-            self._store.summaries.save(summary, memories)
+
+    def save_if_due(self) -> None:
+        """Save the summary, and keep only that unless the history has been needed."""
+        log = self.run.log
+        every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
+        if log.next_offset - self._saved_at < every or self.is_behind or not self._can_summarise():
+            return
+        summary = summary_of(self.run)
+        if not self.needs_history:
+            self._use(summary)
+        self._saved_at = log.next_offset
+        memories = {each.memory_key or "": ctx.memory for each, ctx in self.contexts.items()}
+        self._store.summaries.save(summary, memories)
 
     def absorb(self, other: "Reading") -> None:
         """Take over the subscribers of another reading that has reached the same record."""
@@ -118,6 +118,10 @@ class Reading:
         self.needs_history |= other.needs_history
         self._saved_at = 0  # the saved summary lacks the memory of the new subscribers
         self._use(other.run if needs_whole else self.run)
+
+    def _can_summarise(self) -> bool:
+        """Whether every subscriber can work from a summary."""
+        return not self.run.log.finished and all(each.memory_key for each in self.contexts)
 
     def _use(self, run: Run) -> None:
         self.run = run
