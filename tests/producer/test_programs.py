@@ -73,7 +73,10 @@ def test_a_bad_or_changed_input_is_refused_before_anything_is_written(journal):
         (lambda: program(name="p", version=2)(lambda run: 1), "version must be text"),
         (lambda: program(name="p")(lambda run: (yield)), "must return, not yield"),
         (lambda: program(name="p", schedule="daily")(lambda run: 1), "is not a valid schedule"),
-        (lambda: program(name="p", schedule="0 9 * * * Mars/Base")(lambda run: 1), "no schedule"),
+        (
+            lambda: program(name="p", schedule="0 9 * * * Mars/Base")(lambda run: 1),
+            "valid schedule",
+        ),
     ],
 )
 def test_a_declaration_that_cannot_work_is_refused(declare, problem):

@@ -147,7 +147,8 @@ def test_an_open_feed_ends_when_its_user_is_removed(team):
         team.users.remove("leaver")
         finished_run(team.site.journal, "after-leaving")
 
-        assert list(messages) == []
+        # It ends. Changes to other tests' runs may have been sent before the removal.
+        assert "after-leaving" not in [row["run_id"] for _, row in messages if row]
 
 
 def test_a_broken_file_of_users_admits_nobody_until_it_is_corrected(team):
