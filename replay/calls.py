@@ -15,6 +15,8 @@ REPEATABLE = frozenset({"read", "idempotent", "local"})
 HARMLESS = frozenset({"read", "local"})
 OBSERVED = "observed"
 UNDO_PREFIX = "undo:"
+# How the result of a call that has timed out begins.
+TIMED_OUT = "Timed out after"
 APPROVED = ("approve", "amend")
 
 
@@ -62,9 +64,13 @@ class Attempt:
             return True
         if self.result is None or self.result.duration_ms is None:
             return False
+        if (timeout_ms := self.intent.timeout_ms) is None:
+            return True
+        # A clock step, or a suspended machine, times a call out before its duration shows that.
+        if isinstance(self.result.value, str) and self.result.value.startswith(TIMED_OUT):
+            return False
         # The limit is rounded up, so a tool that reached it can show up to 1 ms less.
-        timeout_ms = self.intent.timeout_ms
-        return timeout_ms is None or self.result.duration_ms < timeout_ms - 1
+        return self.result.duration_ms < timeout_ms - 1
 
 
 @dataclass(slots=True)

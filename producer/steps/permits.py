@@ -14,7 +14,7 @@ from agent_journal.producer.steps.requests import CallRequest
 from agent_journal.producer.tools.results import NotDone, Shown, ShownError
 from agent_journal.replay import decisions
 from agent_journal.replay.business_keys import entries_of
-from agent_journal.replay.calls import OBSERVED, REPEATABLE, Call
+from agent_journal.replay.calls import OBSERVED, REPEATABLE, TIMED_OUT, Call
 from agent_journal.schemas import values
 from agent_journal.schemas.codec import encode
 from agent_journal.schemas.errors import Fenced, JournalError, NotStorable, describe
@@ -105,7 +105,7 @@ class Permit:
 
     def time_out(self) -> None:
         """The tool has not ended in time, and may still be running."""
-        text = f"Timed out after {self._request.policy.timeout:g} s."
+        text = f"{TIMED_OUT} {self._request.policy.timeout:g} s."
         if self.intent.effect != "read":
             text += " It may still have had its effect."
         self.has_timed_out = True

@@ -241,3 +241,33 @@ def test_not_done_is_not_believed_after_a_clock_step_while_the_tool_still_runs(
 
     attempt(journal, "r", refund)
     assert ledger.lines == ["paid"]
+
+
+def test_a_tool_that_a_clock_step_timed_out_early_may_still_act(journal, ledger, monkeypatch):
+    release, real = threading.Event(), time.time
+
+    def stepped_once_the_tool_runs():
+        return real() + 3600 * any("overdue" in each.name for each in threading.enumerate())
+
+    @tool(timeout=600, reconcile=lambda: NotDone(), compensate=lambda: ledger.add("undone"))
+    def overdue():
+        release.wait(60)
+        ledger.add("paid")
+
+    def undo():
+        return journal.abort("r", undo=True, agent=Agent(MODEL, [overdue], name="program"))
+
+    with journal.open_run("r") as run:
+        with monkeypatch.context() as patched, pytest.raises(ToolFailed, match="Timed out"):
+            patched.setattr(time, "time", stepped_once_the_tool_runs)
+            run.call("pay", overdue)
+        run.release()
+    try:
+        state = undo()
+    finally:
+        release.set()
+
+    assert (state.status, state.reason) == ("paused", "in_doubt")
+    assert "may still act" in state.detail
+    wait_for(lambda: undo().outcome == "aborted")  # once its late result has arrived
+    assert ledger.lines == ["paid", "undone"]
