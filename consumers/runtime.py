@@ -305,8 +305,8 @@ class Runtime:
         self._runs.queue_archived(archived)
         in_topics = [at for at in positions if at.run_id not in archived]
         ends = self._ends({at.run_id for at in in_topics})
-        unread = (at.run_id for at in in_topics if not at.has_read_all(ends.get(at.run_id, 0)))
-        self._runs.queue({run_id: ends[run_id] for run_id in unread if run_id in ends})
+        found = ((at, ends[at.run_id]) for at in in_topics if at.run_id in ends)
+        self._runs.queue({at.run_id: end for at, end in found if not at.has_read_all(end)})
         return [at.run_id for at in in_topics if at.run_id not in ends]
 
     def _ends(self, run_ids: Iterable[str]) -> dict[str, int]:

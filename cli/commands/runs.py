@@ -2,8 +2,10 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from operator import itemgetter
 from typing import get_args
 
@@ -25,7 +27,7 @@ from agent_journal.consumers.query.selection import ListedStatus, Page, Row, Run
 
 WATCH_EVERY_S = 1.0
 
-Rows = Iterator[Row]
+Rows = Generator[Row, None, None]
 
 
 @click.command()
@@ -80,7 +82,8 @@ def _watch_screen(read: Callable[[], Rows]) -> None:
     console = output.console()
 
     def screen() -> output.Table:
-        return runs_table(list(read())[: console.height])
+        with closing(read()) as rows:
+            return runs_table(list(islice(rows, console.height)))
 
     with Live(screen(), console=console, auto_refresh=False) as live:
         while True:

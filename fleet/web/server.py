@@ -13,7 +13,8 @@ import uvicorn
 from agent_journal.adapters.http_server import listen, resolve, stopped_by_signals, url_of
 from agent_journal.adapters.tokens import check_can_listen
 from agent_journal.consumers.builtin import built_in
-from agent_journal.fleet.consumer_process import WATCHERS, ConsumerProcess, Factory
+from agent_journal.consumers.group import Factory
+from agent_journal.fleet.consumer_process import WATCHERS, ConsumerProcess
 from agent_journal.fleet.web.access import Access, TeamSettings
 from agent_journal.fleet.web.auth import HostRules
 from agent_journal.fleet.web.routes import application

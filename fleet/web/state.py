@@ -11,8 +11,9 @@ from pathlib import Path
 from starlette.requests import Request
 
 from agent_journal.consumers.builtin import built_in
+from agent_journal.consumers.query.selection import ViewName
 from agent_journal.consumers.view import View, view_path
-from agent_journal.fleet.consumer_process import VIEWS, ConsumerProcess, ViewName
+from agent_journal.fleet.consumer_process import VIEWS, ConsumerProcess
 from agent_journal.fleet.web.history import History
 from agent_journal.producer import Journal
 from agent_journal.producer.journal import store_of
