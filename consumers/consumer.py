@@ -118,7 +118,7 @@ class Consumer:
         shared: If False, each instance follows every run.
         skips: Runs in these states are not read, and are removed from the view.
         tick_s: The seconds between calls of `tick`.
-        prompt: If True, new records are gathered for 10 ms and not 100 ms, at a higher cost.
+        prompt: If True, new records are gathered for 10 ms and not up to 100, at a higher cost.
     """
 
     name: ClassVar[str]

@@ -99,7 +99,7 @@ class Reading:
             self._use(summary_of(self.run))
 
     def save_if_due(self) -> None:
-        """Save the summary, and keep only that unless the history has been needed."""
+        """Save the summary. Drop the history too, unless this run has needed it."""
         log = self.run.log
         every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
         if log.next_offset - self._saved_at < every or self.is_behind or not self._can_summarise():
@@ -120,7 +120,7 @@ class Reading:
         self._use(other.run if needs_whole else self.run)
 
     def _can_summarise(self) -> bool:
-        """Whether every subscriber can work from a summary."""
+        """Whether the run is unfinished, and every subscriber can work from a summary."""
         return not self.run.log.finished and all(each.memory_key for each in self.contexts)
 
     def _use(self, run: Run) -> None:

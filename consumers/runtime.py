@@ -34,7 +34,7 @@ FETCH_POLL_S = 0.005
 # Each batch costs a transaction in every view, so new records are gathered for a moment.
 GATHER_S = 0.1
 GATHER_PROMPT_S = 0.01
-# This many runs make a transaction worth its cost, so a busier fleet is gathered for less time.
+# If a batch has more runs than this, the wait for the next one is shortened in proportion.
 GATHER_RUNS = 6
 SWEEP_RUNS = 200
 SWEEP_EVERY_S: dict[Phase, float] = {"awake": 0.25, "asleep": 0.25, "finished": 2.0}

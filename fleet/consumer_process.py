@@ -117,7 +117,7 @@ def main() -> None:
 
     def run() -> None:
         with suppress(JournalError):
-            # The page is waiting for the list of runs, which must not wait for views to be built.
+            # If any view must be built, build `progress` first: the page needs its list of runs.
             paths = [view_path(store, name) for name in factories]
             if not all(path and path.exists() for path in paths):
                 if view := catch_up(Progress(), store):

@@ -18,7 +18,7 @@ SHARED_WORDS_MIN = 0.6
 """Two texts say nearly the same if they share this much of their words."""
 
 # Arguments that go with a call and do not change what it does.
-_ASIDES = frozenset({"description", "explanation", "thought", "nonce", "trace_id"})
+_IGNORED_ARGUMENTS = frozenset({"description", "explanation", "thought", "nonce", "trace_id"})
 _WORD = re.compile(r"\w+")
 _NUMBER = re.compile(r"\d+")
 # Some transcripts have no error flag, and some tools return their errors.
@@ -149,7 +149,7 @@ def _overlap(new: Words, old: Words) -> float:
 def _texts_of(args: Any) -> dict[str, str]:
     if not isinstance(args, dict):
         return {"": as_text(args)}
-    names = sorted(args.keys() - _ASIDES or args)
+    names = sorted(args.keys() - _IGNORED_ARGUMENTS or args)
     return {n: args[n] if isinstance(args[n], str) else canonical(args[n]) for n in names}
 
 

@@ -23,7 +23,8 @@ ACTIVITY = Partition("activity")
 ACTIVITY_CONFIG = {"retention.ms": "600000", "segment.ms": "600000"}
 # Of a larger append only the last offset is sent, and readers fetch it from its own topic.
 COPIED_BYTES_MAX = 64 * 1024
-UNSENT_MAX = 50
+# Failed copies stay in the producer's queue until it is polled, which is done at this length.
+POLL_AT_QUEUED = 50
 FLUSH_WAIT_S = 1.0
 LOOK_FOR_TOPIC_EVERY_S = 0.5
 NEXT_FETCH_WAIT_S = 0.05
@@ -55,7 +56,7 @@ class Announcer:
             for offset, time_ms, value, _ in records:
                 copy = _HEADER.pack(partition.number, offset, time_ms) + (value or b"")
                 self._producer.produce(self._topic, copy, partition.topic.encode(), partition=0)
-        if len(self._producer) > UNSENT_MAX:  # failures count until a poll discards their reports
+        if len(self._producer) > POLL_AT_QUEUED:
             with suppress(KafkaException):
                 self._producer.poll(0)
 
