@@ -1,13 +1,21 @@
-"""A browser, and a page that fails its test if anything goes wrong in it."""
+"""A server, a browser, and a page that fails its test if anything goes wrong in it."""
 
 from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
-from support.web import chromium
+from agent_journal.producer import Journal
+from support.web import chromium, serving
 
 expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Each test has its own journal. A shared one would hold whatever runs came before."""
+    with Journal(tmp_path / "site") as journal, serving(journal) as site:
+        yield site
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent_journal.producer import Journal
 from support import wait_for
 from support.commands import printed, raise_alarm
 from support.fixtures import kafka_only
@@ -30,12 +29,6 @@ from support.web import (
 )
 
 JSON = {"content-type": "application/json"}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
-        yield site
 
 
 def ids(site, query):
@@ -186,8 +179,7 @@ def test_commands_reach_the_run_and_a_finished_run_refuses_them(site):
     ids=lambda part: str(part)[:40],
 )
 def test_bad_input_is_refused_with_its_cause(site, path, body, status, says):
-    if "bad-input" not in site.journal.run_ids():
-        ask_approval(site.journal, "bad-input")
+    ask_approval(site.journal, "bad-input")
 
     answer = site.ask(path, JSON, body)
 

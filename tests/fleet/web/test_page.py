@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from agent_journal.fleet.web.state import CacheSettings
-from agent_journal.producer import Budget, Journal, Paused
+from agent_journal.producer import Budget, Paused
 from support import wait_for
 from support.commands import printed
 from support.web import (
@@ -25,12 +25,6 @@ from support.web import (
     serving,
     ship,
 )
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
-        yield site
 
 
 def test_a_new_journal_asks_for_its_token_says_how_to_begin_and_then_fills(page, journal):
@@ -286,6 +280,7 @@ def test_a_mistyped_run_is_explained(page, site):
 def test_every_view_fits_a_phone_in_light_and_dark(page, site):
     ask_approval(site.journal, "w" * 100, order="x" * 300, label="y" * 300)
     returning(site.journal, "phone", "z" * 300)
+    finished_run(site.journal, "spender", "A1")
     page.set_viewport_size({"width": 360, "height": 740})
     views = {
         "": "tbody tr",

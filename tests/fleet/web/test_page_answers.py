@@ -31,12 +31,9 @@ from support.web import (
 )
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with (
-        Journal(tmp_path_factory.mktemp("journal")) as journal,
-        serving(journal, [built_in("budgets")]) as site,
-    ):
+@pytest.fixture
+def site(tmp_path):
+    with Journal(tmp_path / "site") as journal, serving(journal, [built_in("budgets")]) as site:
         yield site
 
 

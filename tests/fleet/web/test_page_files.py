@@ -7,16 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from agent_journal.producer import Journal
-from support.web import serving
-
 STATIC = files("agent_journal.fleet.web") / "static"
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
-        yield site
 
 
 def names_in(folder):

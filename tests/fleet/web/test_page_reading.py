@@ -3,10 +3,8 @@
 import csv
 import re
 
-import pytest
 from playwright.sync_api import expect
 
-from agent_journal.producer import Journal
 from agent_journal.schemas import RunClaimed, RunFinished, ToolIntent, ToolResult
 from support import transcripts, wait_for
 from support.commands import raise_alarm
@@ -19,21 +17,10 @@ from support.web import (
     look_up,
     reply,
     returning,
-    serving,
     ship,
 )
 
 PHONE = {"width": 390, "height": 800}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
-        for number in range(55):
-            ending = RunFinished(outcome="failed")
-            plant(journal, f"many-{number:02}", started(labels={"set": "many"}), ending)
-        site.listed("many-54")
-        yield site
 
 
 def find(page, text):
@@ -116,6 +103,10 @@ def test_a_fork_invents_no_duration_for_a_call_that_it_cuts(site):
 
 
 def test_back_returns_to_the_filter_the_page_the_scroll_and_the_focus(page, site):
+    for number in range(55):
+        ending = RunFinished(outcome="failed")
+        plant(site.journal, f"many-{number:02}", started(labels={"set": "many"}), ending)
+    site.listed("many-54")
     rows = page.locator("a.item")
     page.goto(f"{site.url}#/?label=set%3Dmany&sort=run")
     expect(rows).to_have_count(50)

@@ -5,16 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent_journal.fleet.scripted import say
-from agent_journal.producer import Agent, Budget, Journal, program
+from agent_journal.producer import Agent, Budget, program
 from support import MODEL
 from support.programs import assert_verifies, work_until_idle
-from support.web import ask_approval, serving
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Journal(tmp_path_factory.mktemp("journal")) as journal, serving(journal) as site:
-        yield site
+from support.web import ask_approval
 
 
 @program
