@@ -178,9 +178,9 @@ def measure_views(browser: Browser, url: str, runs: int, length: int) -> None:
     cold = [cold_opening(browser, url, view, LAST_ENTRY) for _ in range(COLD_OPENINGS)]
     report(f"Run of {length:,} events, not in memory: its end", [shown for shown, _ in cold])
     report("  all of it read, so that any seq can be shown", [read for _, read in cold])
-    middle = f"{view}?seq={length // 2}"
-    middle_ms, _ = cold_opening(browser, url, middle, f".at[data-seq='{length // 2}']")
-    report("  by a link to its middle", [middle_ms])
+    middle = (f"{view}?seq={length // 2}", f".at[data-seq='{length // 2}']")
+    linked = [cold_opening(browser, url, *middle) for _ in range(COLD_OPENINGS)]
+    report("  by a link to its middle", [shown for shown, _ in linked])
     report("The same run, in memory", openings(browser, run, LAST_ENTRY))
     back = list(range(length - 1, length - MOVES - 1, -1))
     report("Scrubber, one event back", moves(browser, run, back))

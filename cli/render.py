@@ -63,11 +63,13 @@ def warn_of_unreadable(state: RunState) -> None:
 
 
 def totals_line(state: RunState) -> str:
-    totals, count = state.totals, output.count
+    totals = state.totals
+    count = output.count
+    cost = output.dollars(totals.cost_usd, is_partial=state.lacks_cost)
     return (
         f"turns {totals.model_turns:,}, calls {totals.tool_calls:,}, errors "
         f"{count(totals.tool_errors)}, tokens in {count(totals.input_tokens)}, "
-        f"out {count(totals.output_tokens)}, cost {output.dollars(totals.cost_usd)}"
+        f"out {count(totals.output_tokens)}, cost {cost}"
     )
 
 

@@ -150,6 +150,7 @@ class Reading:
             for delivery in deliveries:
                 if event is not None and delivery.is_open:
                     delivery.handle(event)
+            self._store.update_checkpoints(self.run)
 
 
 class Fetcher:

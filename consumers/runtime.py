@@ -282,9 +282,9 @@ class Runtime:
             for subscriber in offsets:
                 changed = self._apply_entries(subscriber, partition, batch)
                 latest |= {(subscriber, at.run_id): at for at in changed}
-        self._store.summaries.forget(
-            {at.run_id for at in latest.values() if at.listed != "created"}
-        )
+        ended = {at.run_id: at.listed for at in latest.values() if at.listed != "created"}
+        self._store.summaries.forget_latest(ended)
+        self._store.summaries.forget([run for run, listed in ended.items() if listed == "deleted"])
         # The entry of a finished run adds nothing if the view has read that run's end.
         return [at for at in latest.values() if at.phase != "done" and not at.is_read_to_its_end]
 

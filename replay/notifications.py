@@ -15,7 +15,7 @@ from agent_journal.schemas.events import QuestionAsked
 from agent_journal.schemas.limits import truncate
 from agent_journal.schemas.signals import Alarm, Command, origin_of
 from agent_journal.schemas.values import as_text
-from agent_journal.schemas.vocabulary import IMPORT_SOURCE, REMEDY, TASKS_AGENT, TOOLS_RULE
+from agent_journal.schemas.vocabulary import REMEDY, TASKS_AGENT, TOOLS_RULE
 
 QUOTE_CHARS_MAX = 1500
 GOAL_CHARS_MAX = 300
@@ -61,7 +61,7 @@ def text_of(
 
     `cost_usd` includes child runs. Returns None for an imported run, whose ending is old news.
     """
-    if any(note.reserved_name == IMPORT_SOURCE for note in state.notes):
+    if state.is_imported:
         return None
     happened, remedy = _account(notice, state)
     if state.agent == TASKS_AGENT and notice.type in ("question", "pause"):  # no worker takes it

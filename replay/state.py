@@ -17,7 +17,13 @@ from agent_journal.replay.formats import (
     usage_of,
 )
 from agent_journal.replay.log import Damage
-from agent_journal.replay.totals import UncountedReply
+from agent_journal.replay.totals import (
+    UncountedReply,
+    is_from_totals,
+    is_unpriced,
+    prices_earlier_turns,
+    prompt_tokens,
+)
 from agent_journal.replay.waits import earliest_expiry
 from agent_journal.schemas.base import RUN_ID
 from agent_journal.schemas.events import (
@@ -47,6 +53,7 @@ from agent_journal.schemas.vocabulary import (
     ERRORS_UNKNOWN,
     FORK_MADE,
     GATEWAY_START,
+    IMPORT_SOURCE,
     REARRANGED,
     STEP_RECORDED,
     CommandAction,
@@ -142,6 +149,8 @@ class RunState(CallState):
     """Whether it is a fork that is not fully copied. If the copy was killed, it cannot run."""
     uses_recording: bool = False
     """It was forked with `recorded=True`. A fork of such a fork must say so again."""
+    is_imported: bool = False
+    """It comes from a transcript, so its owner is only the process that imported it."""
     working_s: float = 0.0
     """Time with an owner, up to each owner's last event."""
 
@@ -154,6 +163,10 @@ class RunState(CallState):
     discarded_turns: int = 0
     uncounted: UncountedReply | None = None
     """A reply of this run, or of a child, that has no cost. An operator's command clears it."""
+    lacks_cost: bool = False
+    """Whether its total cost leaves out a turn whose cost is not known."""
+    context_tokens: int | None = None
+    """The size of the conversation's last request, if that is known."""
 
     stop: Command | None = None
     """The pause or abort that is in force."""
@@ -163,6 +176,7 @@ class RunState(CallState):
     unknown_events: list[UnknownEvent] = field(default_factory=list)
 
     _items: dict[int, MessageAdded | Exchange] = field(default_factory=dict)
+    _last_turn_lacks_usage: bool = False
 
     def __repr__(self) -> str:
         ending = self.outcome or self.reason
@@ -317,6 +331,10 @@ class RunState(CallState):
 
     def _apply_turn(self, turn: ModelTurn) -> None:
         self.totals.add_turn(turn)
+        if is_unpriced(turn):
+            self.lacks_cost |= turn.seq > self.forked_at
+        elif prices_earlier_turns(turn, self.totals):
+            self.lacks_cost = False
         if not turn.kept:
             self.discarded_turns += 1
             return
@@ -329,6 +347,13 @@ class RunState(CallState):
             self.format = turn.format
             self.last_exchange = exchange
             self.conversation.add(exchange)
+            self._measure_context(turn)
+
+    def _measure_context(self, turn: ModelTurn) -> None:
+        tokens = prompt_tokens(turn.usage) if turn.usage else None
+        includes_earlier_turns = self._last_turn_lacks_usage and is_from_totals(turn)
+        self.context_tokens = None if includes_earlier_turns else tokens
+        self._last_turn_lacks_usage = tokens is None
 
     def _add_uncounted(self, reply: UncountedReply) -> None:
         if self.uncounted is None or self.uncounted.has_tokens:
@@ -392,6 +417,8 @@ class RunState(CallState):
             found[1].retry_at = note.data["retry_at"]
         elif name == FORK_MADE and note.seq > self.forked_at and self.half_forked:
             self.uses_recording = note.data == {"recorded": True}
+        elif name == IMPORT_SOURCE:
+            self.is_imported = True
         elif name == GATEWAY_START:
             self.start = str(note.data)
         elif name == CHILD_UNCOUNTED:

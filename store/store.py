@@ -21,7 +21,7 @@ from agent_journal.store import topics
 from agent_journal.store.archive import Archive, Location
 from agent_journal.store.catalog import GONE, Catalog
 from agent_journal.store.registry import Registry
-from agent_journal.store.summaries import Summaries
+from agent_journal.store.summaries import Summaries, checkpoint_spacing
 from agent_journal.store.topics import Sender
 from agent_journal.streams import NoSuchTopic, Streams
 from agent_journal.streams.forks import reset_in_child
@@ -145,11 +145,27 @@ class Store:
         if run.log.next_offset < UNSAVED_RECORDS_MAX:
             return
         if run.log.finished:
-            self.summaries.forget([run.id])
+            self.summaries.forget_latest([run.id])
             return
         saved = (each.next_offset for each in self.summaries.of_run(run.id))
         if not any(0 <= run.log.next_offset - offset < UNSAVED_RECORDS_MAX for offset in saved):
             self.summaries.save(summary_of(run), {})
+
+    def update_checkpoints(self, run: Run) -> None:
+        """Save a checkpoint if one is due. Call it after each record that is fed to `run`."""
+        records = run.log.next_offset
+        if records % checkpoint_spacing(records) == 0 and not self.summaries.has_checkpoint(run):
+            self.summaries.save_checkpoint(summary_of(run))
+
+    def from_checkpoint(self, run_id: str, seq: int) -> tuple[Run, Iterator[Record]]:
+        """The run at its last checkpoint up to `seq`, and its records since.
+
+        Raises `HistoryNeeded` if this machine has no such checkpoint.
+        """
+        run = self.summaries.load_checkpoint(run_id, seq)
+        if run is None or (records := self._records_after(run)) is None:
+            raise HistoryNeeded(run_id)
+        return run, records
 
     def refresh(self, run: Run) -> list[Event]:
         """Bring `run` up to date, and return the events that were new to it."""
@@ -215,13 +231,19 @@ class Store:
         if not saved or (loaded := self.summaries.load(run_id, saved[0])) is None:
             return None
         run, _ = loaded
-        records = self.records(run_id, run.log.next_offset - 1)
-        if not ((last := next(records, None)) and run.ends_with(last)):
-            self.summaries.forget([run_id])
+        if (records := self._records_after(run)) is None:
             return None
         run.feed_all(records)
         self.update_summary(run)
         return run
+
+    def _records_after(self, summary: Run) -> Iterator[Record] | None:
+        """None if the summary does not fit the run, which was then erased or restored."""
+        records = self.records(summary.id, summary.log.next_offset - 1)
+        if (last := next(records, None)) and summary.ends_with(last):
+            return records
+        self.summaries.forget([summary.id])
+        return None
 
     def _holds(self, run_id: str, record: Record) -> bool:
         return record in self._archived(run_id, record.offset)

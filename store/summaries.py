@@ -1,4 +1,7 @@
-"""Saved summaries of long, unfinished runs, in one SQLite file on this machine.
+"""Saved summaries of long runs, in one SQLite file on this machine.
+
+An unfinished run's *latest* summaries let a reader continue at its end. *Checkpoints* are summaries
+from along the way, which let a reader begin in its middle. They outlive the run's end.
 
 The file is only a cache. If it is missing, damaged, unwritable or from other code, the reader folds
 the run from its start, and nothing is reported.
@@ -9,7 +12,7 @@ import json
 import logging
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from hashlib import sha256
@@ -28,16 +31,31 @@ from agent_journal.streams.sqlite.connection import Database, DatabaseFile
 FILE_NAME = "summaries.sqlite"
 # A machine that runs no consumer never learns that a run has ended, so old rows expire.
 KEPT_S = 30 * 86400
+CHECKPOINT_EVERY_RECORDS = 1024
+# A summary grows slowly with its run. So that all checkpoints together grow no faster than the run,
+# their spacing doubles after this many, and again each time that the run doubles.
+EVEN_CHECKPOINTS = 64
 
-_TABLE = """CREATE TABLE IF NOT EXISTS summaries (
-    run_id TEXT NOT NULL,
-    readers TEXT NOT NULL,          -- the consumers whose memory it holds, as a JSON array
-    version TEXT NOT NULL,
-    next_offset INTEGER NOT NULL,
-    saved_s REAL NOT NULL,
-    content BLOB NOT NULL,
-    PRIMARY KEY (run_id, readers))"""
-_INDEX = "CREATE INDEX IF NOT EXISTS summaries_by_age ON summaries (saved_s)"
+_LAYOUT = (
+    """CREATE TABLE IF NOT EXISTS summaries (
+        run_id TEXT NOT NULL,
+        readers TEXT NOT NULL,          -- the consumers whose memory it holds, as a JSON array
+        version TEXT NOT NULL,
+        next_offset INTEGER NOT NULL,
+        saved_s REAL NOT NULL,
+        content BLOB NOT NULL,
+        PRIMARY KEY (run_id, readers))""",
+    "CREATE INDEX IF NOT EXISTS summaries_by_age ON summaries (saved_s)",
+    """CREATE TABLE IF NOT EXISTS checkpoints (
+        run_id TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        version TEXT NOT NULL,
+        saved_s REAL NOT NULL,
+        content BLOB NOT NULL,
+        PRIMARY KEY (run_id, seq))""",
+    "CREATE INDEX IF NOT EXISTS checkpoints_by_age ON checkpoints (saved_s)",
+)
+_TABLES = ("summaries", "checkpoints")
 
 _DATA_PACKAGES = (f"{replay.__name__}.", f"{schemas.__name__}.")
 _DATA_TYPES = {
@@ -70,6 +88,12 @@ def version_of(*paths: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def checkpoint_spacing(records: int) -> int:
+    """How many records lie between a run's checkpoints, once it has this many."""
+    doublings = (records // (EVEN_CHECKPOINTS * CHECKPOINT_EVERY_RECORDS)).bit_length()
+    return CHECKPOINT_EVERY_RECORDS << doublings
+
+
 class Summaries:
     """Safe to share between threads and processes."""
 
@@ -81,62 +105,94 @@ class Summaries:
         self._version = version_of(Path(replay.__path__[0]), Path(schemas.__path__[0]))
 
     def of_run(self, run_id: str) -> list[SavedSummary]:
-        """The run's summaries, the latest first."""
-        with self._ignoring_failures():
-            if (database := self._open()) is not None:
-                with database.reading() as db:
-                    rows = db.execute(
-                        """SELECT next_offset, readers FROM summaries
-                        WHERE run_id = ? AND version = ? ORDER BY next_offset DESC""",
-                        (run_id, self._version),
-                    ).fetchall()
-                return [SavedSummary(offset, json.loads(readers)) for offset, readers in rows]
-        return []
+        """The run's latest summaries, the newest first."""
+        rows = self._select(
+            """SELECT next_offset, readers FROM summaries
+            WHERE version = ? AND run_id = ? ORDER BY next_offset DESC""",
+            run_id,
+        )
+        return [SavedSummary(offset, json.loads(readers)) for offset, readers in rows]
 
     def load(self, run_id: str, saved: SavedSummary) -> tuple[Run, Memories] | None:
         """Returns None if that summary has been replaced, or cannot be read."""
-        with self._ignoring_failures():
-            if (database := self._open()) is not None:
-                with database.reading() as db:
-                    rows = db.execute(
-                        """SELECT content FROM summaries
-                        WHERE run_id = ? AND readers = ? AND version = ? AND next_offset = ?""",
-                        (run_id, json.dumps(saved.readers), self._version, saved.next_offset),
-                    ).fetchall()
-                for (content,) in rows:
-                    with suppress(Exception):  # unpickling fails in many ways
-                        return _Unpickler(zstandard.decompress(content), self._decoder).load()
-                    self.forget([run_id])
-        return None
+        return self._load(
+            """SELECT content FROM summaries
+            WHERE version = ? AND run_id = ? AND readers = ? AND next_offset = ?""",
+            run_id,
+            json.dumps(saved.readers),
+            saved.next_offset,
+        )
 
     def save(self, summary: Run, memories: Memories) -> None:
         """Save a result of `summary_of`, with what consumers remember at that point."""
-        with self._ignoring_failures():
-            pickled = io.BytesIO()
-            _Pickler(pickled, protocol=5).dump((summary, memories))
-            compressor = zstandard.ZstdCompressor(level=-1, write_checksum=True)
-            key = (summary.id, json.dumps(sorted(memories)), self._version, summary.log.next_offset)
-            row = (*key, time.time(), compressor.compress(pickled.getvalue()))
-            if (database := self._open(create=True)) is not None:
-                with database.writing(sync=False) as db:
-                    db.execute("DELETE FROM summaries WHERE saved_s < ?", (time.time() - KEPT_S,))
-                    db.execute("REPLACE INTO summaries VALUES (?, ?, ?, ?, ?, ?)", row)
+        key = (summary.id, json.dumps(sorted(memories)), self._version, summary.log.next_offset)
+        self._save("summaries", key, (summary, memories))
+
+    def has_checkpoint(self, run: Run) -> bool:
+        """Whether there is one at the run's present seq."""
+        query = "SELECT 1 FROM checkpoints WHERE version = ? AND run_id = ? AND seq = ?"
+        return bool(self._select(query, run.id, run.log.seq))
+
+    def load_checkpoint(self, run_id: str, seq: int) -> Run | None:
+        """The last one up to `seq`, unless it is so far back that later ones must be missing."""
+        return self._load(
+            """SELECT content FROM checkpoints
+            WHERE version = ? AND run_id = ? AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT 1""",
+            run_id,
+            seq - 2 * checkpoint_spacing(seq),
+            seq,
+        )
+
+    def save_checkpoint(self, summary: Run) -> None:
+        self._save("checkpoints", (summary.id, summary.log.seq, self._version), summary)
+
+    def forget_latest(self, run_ids: Collection[str]) -> None:
+        """For runs that have finished. Their checkpoints stay."""
+        self._delete(["summaries"], run_ids)
 
     def forget(self, run_ids: Collection[str], *, scrub: bool = False) -> None:
-        """Delete these runs' summaries. With `scrub`, from the write-ahead log too."""
-        with self._ignoring_failures():
-            if run_ids and (database := self._open()) is not None:
-                with database.writing(sync=False) as db:
-                    db.executemany(
-                        "DELETE FROM summaries WHERE run_id = ?", [(each,) for each in run_ids]
-                    )
-                if scrub:
-                    database.checkpoint()
+        """Delete all that is saved of these runs. With `scrub`, from the write-ahead log too."""
+        self._delete(_TABLES, run_ids, scrub)
 
     def close(self) -> None:
         if (database := self._database) is not None:
             self._database = None
             database.close()
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        """The query's first parameter is the version of the code."""
+        with self._ignoring_failures():
+            if (database := self._open()) is not None:
+                with database.reading() as db:
+                    return db.execute(query, (self._version, *values)).fetchall()
+        return []
+
+    def _load(self, query: str, run_id: str, *values: object) -> Any:
+        for (content,) in self._select(query, run_id, *values):
+            with suppress(Exception):  # unpickling fails in many ways
+                return _Unpickler(zstandard.decompress(content), self._decoder).load()
+            self.forget([run_id])
+        return None
+
+    def _save(self, table: str, key: tuple[object, ...], content: object) -> None:
+        with self._ignoring_failures():
+            pickled = io.BytesIO()
+            _Pickler(pickled, protocol=5).dump(content)
+            compressor = zstandard.ZstdCompressor(level=-1, write_checksum=True)
+            row = (*key, time.time(), compressor.compress(pickled.getvalue()))
+            if (database := self._open(create=True)) is not None:
+                with database.writing(sync=False) as db:
+                    db.execute(f"DELETE FROM {table} WHERE saved_s < ?", (time.time() - KEPT_S,))
+                    db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+
+    def _delete(self, tables: Iterable[str], run_ids: Collection[str], scrub: bool = False) -> None:
+        with self._ignoring_failures():
+            if run_ids and (database := self._open()) is not None:
+                with database.writing(sync=False) as db:
+                    for table in tables:
+                        db.executemany(f"DELETE FROM {table} WHERE run_id = ?", zip(run_ids))
+                if scrub:
+                    database.checkpoint()
 
     def _open(self, create: bool = False) -> Database | None:
         if self._database is None and (folder := self._folder()) is not None:
@@ -162,8 +218,8 @@ class Summaries:
 
 def _set_up(database: Database) -> None:
     with database.writing(sync=False) as db:
-        db.execute(_TABLE)
-        db.execute(_INDEX)
+        for statement in _LAYOUT:
+            db.execute(statement)
 
 
 class _Pickler(pickle.Pickler):

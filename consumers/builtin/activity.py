@@ -4,7 +4,7 @@ import math
 import sqlite3
 
 from agent_journal.replay.state import RunState
-from agent_journal.replay.totals import prompt_tokens
+from agent_journal.replay.totals import is_unpriced, prices_earlier_turns, prompt_tokens
 from agent_journal.schemas.events import Event, ModelTurn, ToolResult
 
 _MINUTE_S = 60
@@ -40,27 +40,8 @@ def add_turn(db: sqlite3.Connection, turn: ModelTurn, state: RunState) -> None:
     is_step = turn.kept and not turn.joined
     key = (turn.run_id, _time_s(turn, state), turn.model or "")
     db.execute(_ADD_TURN, (*key, is_step, *map(_finite, tokens), cost_usd, is_unpriced(turn)))
-    if prices_earlier_turns(turn, state):
+    if prices_earlier_turns(turn, state.totals):
         db.execute(_PRICED_BY_TOTAL, (turn.run_id,))
-
-
-def is_unpriced(turn: ModelTurn) -> bool:
-    is_step = turn.kept and not turn.joined
-    return _finite(turn.cost_usd) is None and (is_step or turn.usage is not None)
-
-
-def prices_earlier_turns(turn: ModelTurn, state: RunState) -> bool:
-    """Whether its cost is that of the whole run so far."""
-    cost_usd = _finite(turn.cost_usd)
-    return cost_usd is not None and cost_usd == state.totals.cost_usd and is_from_totals(turn)
-
-
-def is_from_totals(turn: ModelTurn) -> bool:
-    """Whether its figures come from a transcript's running totals, and not from a provider.
-
-    They then include the earlier turns that have no figures of their own.
-    """
-    return turn.usage is None or turn.usage.raw is None
 
 
 def add_result(db: sqlite3.Connection, result: ToolResult, state: RunState) -> None:

@@ -15,6 +15,7 @@ from agent_journal.replay.conversation import Conversation, Exchange
 from agent_journal.replay.formats import ANTHROPIC
 from agent_journal.replay.run import Run
 from agent_journal.replay.state import RunState
+from agent_journal.replay.summary import HistoryNeeded
 from agent_journal.replay.totals import Totals
 from agent_journal.schemas.base import Record
 from agent_journal.schemas.errors import UsageError
@@ -36,7 +37,7 @@ from agent_journal.schemas.vocabulary import REARRANGED, CallStatus, Outcome, Ru
 _TOTALS = attrgetter(*Totals.__slots__)
 _COPIED_FIELDS = attrgetter(
     *("status", "reason", "outcome", "detail", "owner", "working_s", "marker", "progress"),
-    *("format", "context", "conversation.thinking_from"),
+    *("lacks_cost", "context_tokens", "format", "context", "conversation.thinking_from"),
 )
 
 
@@ -66,11 +67,13 @@ class StateSnapshot(NamedTuple):
     working_s: float
     marker: str | None
     progress: Any
+    lacks_cost: bool
+    context_tokens: int | None
     format: str
     context: ContextStarted | None
     thinking_from: int
     limits: tuple[tuple[str, float], ...]
-    questions: tuple[int, ...]
+    questions: tuple[QuestionAsked, ...]
     children: tuple[str, ...]
     totals: tuple[Any, ...]
     conversation: ConversationNode | None
@@ -98,10 +101,16 @@ class CallVersions:
 
 
 class History:
-    """The index of one run. Call `feed` with each record of the run's topic, in order."""
+    """The index of one run. Call `feed` with each record of the run's topic, in order.
+
+    It begins where `run` is: at the start, or at a checkpoint. In the second case, asking it about
+    anything before the checkpoint raises `HistoryNeeded`.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.skipped = run.log.seq
+        """How many of the run's events come before `events`."""
         self.is_partial = False
         """True if loading stopped before the end of the run."""
         self.events: list[Event] = []
@@ -119,7 +128,7 @@ class History:
 
     @property
     def last_seq(self) -> int:
-        return len(self.events)
+        return self.skipped + len(self.events)
 
     def feed(self, record: Record) -> None:
         if (event := self.run.feed(record)) is None:
@@ -128,7 +137,8 @@ class History:
         self.events.append(event)
         if len(self._children) != len(state.children):
             self._children = tuple(state.children)
-        self._points.append(_point(state, self._children, self._update_conversation(event, state)))
+        node = None if self.skipped else self._update_conversation(event, state)
+        self._points.append(_point(state, self._children, node))
         for call in self._affected_calls(event, state):
             self._record_call(call, event.seq)
         if self._is_entry(event, state):
@@ -143,11 +153,16 @@ class History:
             )
         return self.last_seq if seq is None else seq
 
+    def event(self, seq: int) -> Event:
+        return self.events[self._index_of(seq)]
+
     def point(self, seq: int) -> StateSnapshot:
-        return StateSnapshot(*self._points[seq - 1])
+        return StateSnapshot(*self._points[self._index_of(seq)])
 
     def request(self, seq: int, items_max: int) -> tuple[dict[str, Any], int]:
         """The model request after `seq`, cut to its last messages, and the number of items cut."""
+        if self.skipped:
+            raise HistoryNeeded(self.run.id)
         point = self.point(seq)
         node = point.conversation
         items: list[Item] = []
@@ -160,6 +175,11 @@ class History:
         state = RunState(self.run.id, format=point.format, context=point.context)
         state.conversation = window
         return state.request, first
+
+    def _index_of(self, seq: int) -> int:
+        if seq <= self.skipped:
+            raise HistoryNeeded(self.run.id)
+        return seq - self.skipped - 1
 
     def _update_conversation(self, event: Event, state: RunState) -> ConversationNode | None:
         """Record the changes that `event` made to the conversation, and return its last node."""
@@ -214,7 +234,8 @@ class History:
     def _record_call(self, call: Call, seq: int) -> None:
         if (versions := self._call_versions.get(id(call))) is None:
             versions = self._call_versions[id(call)] = CallVersions(call)
-            self.calls_started.setdefault(seq, []).append(versions)
+            if call.seq > self.skipped:
+                self.calls_started.setdefault(seq, []).append(versions)
         versions.seqs.append(seq)
         versions.versions.append(
             (call.id, call.args, call.status, call.outcome, len(call.attempts), call.undone)
@@ -239,7 +260,7 @@ def _point(
 ) -> tuple[Any, ...]:
     """A `StateSnapshot` as a plain tuple, which is much faster to create."""
     limits = tuple(state.limits.items())
-    questions = tuple(state.open_questions)
+    questions = tuple(each.asked for each in state.open_questions.values())
     return (*_COPIED_FIELDS(state), limits, questions, children, _TOTALS(state.totals), node)
 
 

@@ -71,7 +71,7 @@ class Notice(NamedTuple):
 def notice_of(history: History, event: events.Event) -> Notice:
     match event:
         case events.RunStarted():
-            by = "" if is_imported(history) else f" by {process_name(event.owner)}"
+            by = "" if history.run.state.is_imported else f" by {process_name(event.owner)}"
             return Notice(f"Started{by}", event.goal, is_bookkeeping=True)
         case events.RunClaimed():
             return _claim(event, history.point(event.seq - 1).owner)
@@ -93,7 +93,7 @@ def notice_of(history: History, event: events.Event) -> Notice:
         case events.SignalApplied(alarm=alarm) if alarm:
             return alarm_notice(alarm)
         case events.SignalApplied(answer=answer) if answer:
-            return _answer(answer, history.events[answer.asked_seq - 1])
+            return _answer(answer, history.event(answer.asked_seq))
         case events.SignalApplied(command=command) if command:
             detail = command.value if command.action == "event" else limits_in_words(command)
             is_routine = origin_of(command) == "worker"
@@ -131,12 +131,6 @@ def limits_in_words(command: Command) -> str:
 
 def process_name(owner: events.Owner) -> str:
     return f"process {owner.pid} on {owner.host}"
-
-
-def is_imported(history: History) -> bool:
-    """The owner of an imported run is only the process that imported it."""
-    notes = (event for event in history.events[:3] if isinstance(event, events.Note))
-    return any(note.reserved_name == vocabulary.IMPORT_SOURCE for note in notes)
 
 
 def _claim(claim: events.RunClaimed, earlier: events.Owner | None) -> Notice:

@@ -30,10 +30,11 @@ from agent_journal.fleet.web.excerpts import LISTED_MAX, LONG_CHARS, excerpt
 from agent_journal.fleet.web.http import Json, Query
 from agent_journal.fleet.web.notices import alarm_summary
 from agent_journal.fleet.web.selecting import select
-from agent_journal.fleet.web.state import state_of
+from agent_journal.fleet.web.state import read_window, state_of
 from agent_journal.fleet.web.transcript import shown_texts, unapplied_alarms
 from agent_journal.replay.debug.search import Phrase
 from agent_journal.replay.render import alarm_json
+from agent_journal.replay.summary import HistoryNeeded
 from agent_journal.schemas.limits import fit
 from agent_journal.schemas.signals import Alarm
 
@@ -153,6 +154,16 @@ def snapshot(request: Request, query: params.SnapshotQuery) -> Json:
         return run_view.snapshot(history, query, alarms)
 
 
+def early_snapshot(request: Request, query: params.SnapshotQuery) -> Json:
+    """`snapshot` of an event that loading has not reached. Empty if no checkpoint can give it."""
+    store = state_of(request).store
+    try:
+        history = read_window(store, request.path_params["run_id"], query.seq or 1)
+        return run_view.snapshot(history, query, _alarms_of(request, refresh=False))
+    except HistoryNeeded:
+        return {}
+
+
 def find(request: Request, query: params.FindQuery) -> Json:
     """The nearest event before or after `seq` that shows a text. The search wraps around."""
     phrase = Phrase(query.text)
@@ -188,7 +199,7 @@ def diff(request: Request, query: params.DiffQuery) -> Json:
     result = side_by_side(*sides)
     for side in (result["left"], result["right"]):
         with state_of(request).runs.use(side["run_id"]) as history:
-            side["lacks_cost"] = history.timeline.lacks_cost(history.last_seq)
+            side["lacks_cost"] = history.run.state.lacks_cost
     return result
 
 

@@ -145,6 +145,13 @@ ROUTES = (
     RouteSpec("GET", "/page/effects", "viewer", pages.effects, params.EffectsQuery),
     RouteSpec("GET", "/page/runs/{run_id}", "viewer", pages.outline),
     RouteSpec("GET", "/page/runs/{run_id}/moment", "viewer", pages.snapshot, params.SnapshotQuery),
+    RouteSpec(
+        "GET",
+        "/page/runs/{run_id}/early-moment",
+        "viewer",
+        pages.early_snapshot,
+        params.SnapshotQuery,
+    ),
     RouteSpec("GET", "/page/runs/{run_id}/find", "viewer", pages.find, params.FindQuery),
     RouteSpec("GET", "/page/runs/{run_id}/closed", "viewer", pages.closed, params.ItemQuery),
     RouteSpec("GET", "/page/runs/{run_id}/diff", "viewer", pages.diff, params.DiffQuery),

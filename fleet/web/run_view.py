@@ -12,7 +12,6 @@ from agent_journal.consumers.query.runs import as_of
 from agent_journal.fleet.web.excerpts import LISTED_MAX, excerpt
 from agent_journal.fleet.web.history import History, StateSnapshot
 from agent_journal.fleet.web.http import Json
-from agent_journal.fleet.web.notices import is_imported
 from agent_journal.fleet.web.params import SnapshotQuery
 from agent_journal.fleet.web.transcript import Transcript
 from agent_journal.replay.debug.search import Phrase
@@ -32,7 +31,7 @@ def outline(history: History, alarms: Sequence[Alarm] = ()) -> Json:
     run = history.run
     state = run.state
     stop = run.stop_before()
-    placed = [(a, history.events[a.at_seq - 1]) for a in alarms if 0 < a.at_seq <= state.seq]
+    placed = [(a, history.event(a.at_seq)) for a in alarms if 0 < a.at_seq <= state.seq]
     return as_of(time.time_ns() // 1_000_000, summary(run), run.silent_after_ms) | {
         "version": run.log.next_offset,
         "goal": excerpt(state.goal),
@@ -59,17 +58,18 @@ def child_tasks(history: History) -> dict[str, str | None]:
 def snapshot(history: History, query: SnapshotQuery, alarms: Sequence[Alarm] = ()) -> Json:
     """The state after `query.seq`, the transcript up to there, and the requested panels."""
     seq = history.check_seq(query.seq)
-    event = history.events[seq - 1]
+    event = history.event(seq)
     phrase = Phrase(query.find) if query.find.strip() else None
     transcript = Transcript(history, seq, alarms, query.long, phrase)
     entries, earlier = transcript.last_entries(query.entries)
+    alarm_seqs = [alarm.at_seq for alarm in alarms]
     result = {
         "seq": seq,
         "type": event.type,
         "time": plain(event.time),
         "state": _state(history, seq),
-        "neighbours": history.timeline.neighbours(seq, [alarm.at_seq for alarm in alarms]),
-        "earlier_entries": earlier,
+        "neighbours": None if history.is_partial else history.timeline.neighbours(seq, alarm_seqs),
+        "earlier_entries": None if history.skipped else earlier,
         "entries": entries,
     }
     if "request" in query.panel:
@@ -83,12 +83,12 @@ def _state(history: History, seq: int) -> Json:
     point = history.point(seq)
     final = history.run.state
     has_ended = point.status == "finished"
-    imported = is_imported(history)
+    imported = final.is_imported
     tasks = _tasks(point)
     questions = (
-        history.events[each - 1].model_dump(include={"seq", "kind", "tool", "name"})
-        for each in point.questions[:LISTED_MAX]
-        if seq < history.last_seq or not history.run.log.is_answered(each)
+        asked.model_dump(include={"seq", "kind", "tool", "name"})
+        for asked in point.questions[:LISTED_MAX]
+        if seq < history.last_seq or not history.run.log.is_answered(asked.seq)
     )
     return plain(
         {
@@ -99,8 +99,8 @@ def _state(history: History, seq: int) -> Json:
             "owner": None if imported or not point.owner else point.owner.model_dump(),
             "working_s": None if imported else point.working_s,
             "totals": asdict(Totals(*point.totals)),
-            "lacks_cost": history.timeline.lacks_cost(seq),
-            "context_tokens": history.timeline.context_tokens(seq),
+            "lacks_cost": point.lacks_cost,
+            "context_tokens": point.context_tokens,
             "limits": dict(point.limits),
             "questions": list(questions),
             "children": point.children[-TASKS_SHOWN_MAX:],

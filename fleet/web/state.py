@@ -30,6 +30,8 @@ from agent_journal.streams.sqlite.connection import Database, DatabaseFile
 EVENT_OVERHEAD_BYTES = 3500
 # Cached events never change, so serving them only needs an occasional check that the run exists.
 EXISTS_CHECK_EVERY_S = 1.0
+# A window begins at least this far before the event that is shown, to fill the transcript.
+WINDOW_EVENTS_MIN = 200
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class RunCache:
         for record in self._store.records(run_id, history.run.log.next_offset):
             deadline = deadline or time.monotonic() + self.settings.slice_s
             history.feed(record)
+            self._store.update_checkpoints(history.run)
             cached.size_bytes += len(record.value or b"") + EVENT_OVERHEAD_BYTES
             history.is_partial = time.monotonic() > deadline and history.run.exists
             if history.is_partial:
@@ -120,6 +123,18 @@ class RunCache:
 
     def _size_bytes(self) -> int:
         return sum(cached.size_bytes for cached in self._runs.values())
+
+
+def read_window(store: Store, run_id: str, seq: int) -> History:
+    """A run's history from a checkpoint up to `seq`. Raises `HistoryNeeded` if there is none."""
+    run, records = store.from_checkpoint(check_run_id(run_id), seq - WINDOW_EVENTS_MIN)
+    history = History(run)
+    history.is_partial = True
+    for record in records:
+        history.feed(record)
+        if history.last_seq > seq:  # not before, as signals after the last event are shown too
+            break
+    return history
 
 
 class ServerState:

@@ -5,13 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
-from agent_journal.consumers.builtin.activity import (
-    is_from_totals,
-    is_unpriced,
-    prices_earlier_turns,
-)
 from agent_journal.replay.state import RunState, child_started_by
-from agent_journal.replay.totals import prompt_tokens
 from agent_journal.schemas import events, vocabulary
 from agent_journal.schemas.signals import Alarm
 
@@ -81,14 +75,10 @@ class TimelineChart:
 
     def __init__(self) -> None:
         self._lanes = {name: Downsampled(_merged) for name in get_args(Lane)}
-        self._samples: list[ChartSample] = []
+        self._last_sample: ChartSample | None = None
         self._peaks = Downsampled(_peak)
         self._jump_targets: dict[str, list[int]] = {"error": [], "effect": []}
         self._owner_span: ChartSpan | None = None
-        self.turns_with_totals: set[int] = set()
-        """The turns whose usage adds up earlier turns too, and so is not their context."""
-        self._lacks_usage = False
-        self._first_unpriced_seq = math.inf
         self._seq = 0
         self._ms = 0.0
         self._drawn: dict[str, Any] = {}
@@ -143,15 +133,6 @@ class TimelineChart:
             self._drawn_key = key
         return self._drawn
 
-    def context_tokens(self, seq: int) -> int | None:
-        """The size in tokens of the last request sent to the model at or before `seq`."""
-        place = bisect_right(self._samples, seq, key=lambda sample: sample.seq)
-        return self._samples[place - 1].context_tokens if place else None
-
-    def lacks_cost(self, seq: int) -> bool:
-        """Whether the run's cost at `seq` leaves out a turn whose cost is unknown."""
-        return self._first_unpriced_seq <= seq
-
     def neighbours(self, seq: int, alarm_seqs: list[int]) -> dict[str, dict[str, int | None]]:
         """The nearest error, alarm and effect on each side of `seq`. The search wraps around."""
         found = {}
@@ -186,7 +167,8 @@ class TimelineChart:
                 _bar(ChartSpan(seq, seq, ms, ms, f"Alarm: {alarm.kind}", "alarm"))
             )
         lanes["marks"].sort()
-        samples = dict.fromkeys([*map(_peak, _groups(self._peaks.items)), *self._samples[-1:]])
+        peaks = map(_peak, _groups(self._peaks.items))
+        samples = dict.fromkeys(filter(None, [*peaks, self._last_sample]))
         return {
             "lanes": {
                 name: [_bar_json(_merged(g)) for g in _groups(bars)] for name, bars in lanes.items()
@@ -197,21 +179,11 @@ class TimelineChart:
     def _add_turn(self, turn: events.ModelTurn, state: RunState) -> None:
         kind = "ok" if turn.kept else "error"
         self._add_span("model", turn.seq - 1, turn.duration_ms, turn.model or "model", kind)
-        if prices_earlier_turns(turn, state):
-            self._first_unpriced_seq = math.inf
-        elif is_unpriced(turn) and turn.seq > state.forked_at:
-            self._first_unpriced_seq = min(self._first_unpriced_seq, turn.seq)
         if turn.thread is None and turn.kept:
             cost_usd = state.totals.cost_usd
             known_usd = cost_usd if cost_usd is not None and math.isfinite(cost_usd) else None
-            tokens = prompt_tokens(turn.usage) if turn.usage else None
-            follows_unknown = self._lacks_usage
-            self._lacks_usage = tokens is None
-            if tokens is not None and follows_unknown and is_from_totals(turn):
-                self.turns_with_totals.add(turn.seq)
-                tokens = None
-            self._samples.append(ChartSample(turn.seq, self._ms, tokens, known_usd))
-            self._peaks.add(self._samples[-1])
+            self._last_sample = ChartSample(turn.seq, self._ms, state.context_tokens, known_usd)
+            self._peaks.add(self._last_sample)
 
     def _add_result(self, result: events.ToolResult, state: RunState) -> None:
         call = state.calls_by_id.get(result.call or "")

@@ -12,7 +12,6 @@ from agent_journal.fleet.web.markdown import MARKDOWN_CHARS_MAX, markdown_nodes
 from agent_journal.fleet.web.notices import (
     Notice,
     alarm_notice,
-    is_imported,
     notice_of,
     signal_words,
 )
@@ -65,7 +64,7 @@ class Transcript:
         return entries[::-1], end - len(entries)
 
     def _entry(self, seq: int) -> Json:
-        event = self.history.events[seq - 1]
+        event = self.history.event(seq)
         started = self.history.calls_started.get(seq, [])
         calls = [self._call(versions, seq) for versions in started[:CALLS_SHOWN_MAX]]
         head = {
@@ -87,7 +86,7 @@ class Transcript:
                 title = event.source if is_ours else event.role
                 title += " (copied history)" if event.source == COPIED else ""
                 # An imported program's own messages are prompts and reminders.
-                is_routine = event.source == "harness" and is_imported(self.history)
+                is_routine = event.source == "harness" and self.history.run.state.is_imported
                 more = {"thread": event.thread, "folded": is_routine}
                 return self._message(title, event.content, seq) | more
             case events.ModelTurn():
@@ -121,6 +120,9 @@ class Transcript:
         text = self._excerpt(display_text(turn.content), seq)
         thinking = thinking_of(turn)
         usage = turn.usage
+        input_tokens = usage and prompt_tokens(usage)
+        is_in_conversation = turn.kept and turn.thread is None
+        has_no_context_size = is_in_conversation and self.history.point(seq).context_tokens is None
         # A phrase that was found may include the marks that Markdown removes.
         is_plain = (self.phrase and seq == self.at) or len(text["text"]) > MARKDOWN_CHARS_MAX
         return {
@@ -133,9 +135,9 @@ class Transcript:
             if turn.kept
             else self._excerpt(turn.error or "This reply was discarded.", seq),
             "thread": turn.thread,
-            "input_tokens": usage and prompt_tokens(usage),
+            "input_tokens": input_tokens,
             "output_tokens": usage and usage.output_tokens,
-            "is_total": seq in self.history.timeline.turns_with_totals,
+            "is_total": input_tokens is not None and has_no_context_size,
             "cost_usd": plain(turn.cost_usd),
             "duration_ms": plain(turn.duration_ms),
         }
@@ -174,7 +176,7 @@ class Transcript:
         """The answers about a call that had been given by then, applied or not."""
         questions = [call.approval.asked] if call.approval else []
         given = self.history.run.log.answers
-        now = self.history.events[self.at - 1].time
+        now = self.history.event(self.at).time
         for asked in (*questions, *(attempt.intent for attempt in call.attempts)):
             answer = given.get(asked.seq) if asked.seq <= self.at else None
             if answer and (self.at == self.history.last_seq or answer.time <= now):
@@ -201,7 +203,7 @@ class Transcript:
 
     def _is_about(self, versions: CallVersions, answers: list[Answer]) -> bool:
         """Whether the current event concerns this call."""
-        match event := self.history.events[self.at - 1]:
+        match event := self.history.event(self.at):
             case events.ToolIntent() | events.ToolResult() | events.QuestionAsked():
                 return event.call == versions.at(self.at).id and self.at in versions.seqs
             case events.SignalApplied():
@@ -214,7 +216,7 @@ class Transcript:
         return [
             alarm
             for alarm in unapplied_alarms(self.history, self.alarms)
-            if 0 < alarm.at_seq <= self.at
+            if seq <= alarm.at_seq <= self.at
             if seqs[bisect_right(seqs, alarm.at_seq) - 1] == seq
         ]
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from collections import Counter
 from dataclasses import astuple
 
 import pytest
@@ -10,12 +11,14 @@ import pytest
 from agent_journal.fleet.web import run_view
 from agent_journal.fleet.web.excerpts import excerpt
 from agent_journal.fleet.web.history import History
+from agent_journal.fleet.web.params import SnapshotQuery
 from agent_journal.fleet.web.state import CacheSettings, RunCache
 from agent_journal.fleet.web.timeline import DRAWN_MAX
 from agent_journal.producer.journal import services_of, store_of
 from agent_journal.producer.ownership.session import claim
 from agent_journal.replay import RunState, decisions
 from agent_journal.replay.run import Run
+from agent_journal.replay.summary import HistoryNeeded, summary_of
 from agent_journal.schemas import events as e
 from agent_journal.schemas.base import Record, now
 from agent_journal.schemas.codec import Decoder, encode
@@ -62,12 +65,41 @@ def test_every_point_of_a_history_equals_the_fold_to_it(seed):
         )
         assert (point.totals, dict(point.limits)) == (astuple(state.totals), state.limits)
         assert (point.questions, point.children) == (
-            tuple(state.open_questions),
+            tuple(each.asked for each in state.open_questions.values()),
             tuple(state.children),
         )
         assert history.request(seq, 1000) == (state.request, 0)
         window = history.request(seq, 2)[0]["messages"]
         assert window == state.messages[len(state.messages) - len(window) :]
+
+
+def test_a_history_from_a_checkpoint_shows_what_the_whole_one_shows_or_refuses():
+    outcomes = Counter()
+
+    for seed in range(25):
+        whole, window = History(Run("r", Decoder())), History(Run("r", Decoder()))
+        for event in random_history(seed).events:
+            record = Record(event.seq - 1, 0, encode(event))
+            whole.feed(record)
+            try:
+                window.feed(record)
+                assert_shows_the_same(window, whole)
+                outcomes["equal"] += window.skipped > 0
+            except HistoryNeeded:
+                outcomes["refused"] += 1
+            else:
+                if event.seq % 20:
+                    continue
+            window = History(copy.deepcopy(summary_of(whole.run)))
+
+    assert outcomes["equal"] > 3 * outcomes["refused"] > 0
+
+
+def assert_shows_the_same(window, whole):
+    shown = run_view.snapshot(window, SnapshotQuery())
+    expected = run_view.snapshot(whole, SnapshotQuery())
+    assert shown["state"] == expected["state"]
+    assert shown["entries"] == [e for e in expected["entries"] if e["seq"] > window.skipped]
 
 
 def test_the_request_before_an_edit_is_what_replay_prints(journal, cli):

@@ -145,7 +145,7 @@ function statePanel(run, seq, state, alarms) {
     ["Cost", dollars(totals.cost_usd, state.lacks_cost)],
   ];
   const facts = [
-    ["Status", runPill(seq === run.seq ? run : state)],
+    ["Status", runPill(seq === run.last ? run : state)],
     ["Reason", state.outcome && state.reason],
     ["Owner", owner && `process ${owner.pid} on ${owner.host}`],
     ["Working time", state.working_s != null && duration(1000 * state.working_s)],

@@ -26,10 +26,15 @@ export function runView({ runId = "" }, refreshPage) {
 
   const showSnapshot = oneAtATime(async () => {
     const wanted = { seq: place(), find, ...conversation.wanted(), ...side.wanted() };
-    const key = JSON.stringify([wanted, run.version, run.alarms.length, run.forks, run.children]);
-    if (run.seq === 0 || key === shownKey || (run.reading && !(seq <= run.seq && seq))) return;
-    snapshot = await get(`${path}/moment`, wanted);
+    const isEarly = Boolean(run.reading) && wanted.seq > run.seq;
+    const changes = isEarly ? [] : [run.version, !run.reading, run.alarms.length, run.children];
+    const key = JSON.stringify([wanted, run.forks, ...changes]);
+    const isPlaceKnown = !run.reading || wanted.seq === (seq ?? run.reading.of);
+    if (run.seq === 0 || key === shownKey || !isPlaceKnown) return;
+    const found = await get(`${path}/${isEarly ? "early-moment" : "moment"}`, wanted);
     shownKey = key;
+    if (!found.seq) return;
+    snapshot = found;
     conversation.show({ ...snapshot, follows: seq == null, find: wanted.find }, run);
     side.show(snapshot, run);
     slider.show(snapshot);
@@ -37,7 +42,7 @@ export function runView({ runId = "" }, refreshPage) {
     if (isLinked) conversation.reveal();
     isLinked = false;
   });
-  const place = () => Math.min(seq ?? run.seq, run.seq);
+  const place = () => Math.min(seq ?? run.last, run.last);
 
   function change() {
     saveInUrl({ seq, panel: side.wanted().panel, find });
@@ -60,7 +65,7 @@ export function runView({ runId = "" }, refreshPage) {
     const isPastEnd = seq > run.seq && !run.reading;
     const missing = `This run has no event ${count(seq)}: its last, ${count(run.seq)}, is shown.`;
     fill(problem, badParameter ?? (isPastEnd && missing));
-    slider.moveTo(place(), run.seq, seq == null);
+    slider.moveTo(place(), run.last, seq == null);
   }
 
   function showRequest(at) {
@@ -94,6 +99,8 @@ export function runView({ runId = "" }, refreshPage) {
 
   async function refresh() {
     run = await get(path);
+    // While it loads, `seq` is the last event that is loaded. The fleet's view knows its length.
+    run.last = Math.max(run.seq, run.reading?.of ?? 0);
     // Send this request first, so that the server works on it while the rest is drawn.
     const showing = showSnapshot();
     if (!element.hasChildNodes()) {

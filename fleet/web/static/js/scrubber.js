@@ -17,7 +17,8 @@ const JUMPS = new Map([
 export function scrubber(path, goTo, onFork) {
   let seq = 1;
   let last = 1;
-  let neighbours = {};
+  /** null while the run is loading. */
+  let neighbours = null;
   const step = (by) => goTo(seq + by > last ? null : seq + by);
   const slider = h("input.slider", {
     type: "range",
@@ -52,7 +53,8 @@ export function scrubber(path, goTo, onFork) {
   });
 
   function jump(kind, side) {
-    if (neighbours[kind]?.[side]) goTo(neighbours[kind][side]);
+    if (!neighbours) toast("The run is still loading.");
+    else if (neighbours[kind][side]) goTo(neighbours[kind][side]);
     else toast(`This run has no ${kind}s.`);
   }
 
@@ -99,8 +101,8 @@ export function scrubber(path, goTo, onFork) {
     neighbours = snapshot.neighbours;
     fill(event, h("b", snapshot.type), " ", h("span.muted", date(snapshot.time)));
     for (const { kind, previous, next } of jumps) {
-      previous.disabled = !neighbours[kind].previous;
-      next.disabled = !neighbours[kind].next;
+      previous.disabled = !neighbours?.[kind].previous;
+      next.disabled = !neighbours?.[kind].next;
     }
   }
 

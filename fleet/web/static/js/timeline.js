@@ -21,7 +21,7 @@ export function timeline(goTo) {
   const readings = new Map(CURVES.map(({ key }) => [key, h("b")]));
 
   function extent() {
-    if (unit === "seq") return [1, Math.max(2, run.seq)];
+    if (unit === "seq") return [1, Math.max(2, run.last)];
     const spans = Object.values(run.timeline.lanes).flat();
     const first = Math.min(...spans.map((span) => span.from_ms));
     return [first, Math.max(first + 1, ...spans.map((span) => span.to_ms))];
@@ -45,7 +45,7 @@ export function timeline(goTo) {
       return placed(span, start(span), x(span[`to_${unit}`]), text);
     }
 
-    redraw(rows, [unit, run.seq, run.timeline], () => [
+    redraw(rows, [unit, run.last, run.timeline], () => [
       Object.entries(LANES).map(([name, title]) => [
         h("span.lane-name", title),
         h(
@@ -63,7 +63,7 @@ export function timeline(goTo) {
     const [first, last] = extent();
     const ends =
       unit === "seq"
-        ? ["seq 1", count(run.seq)]
+        ? ["seq 1", count(run.last)]
         : [clock(first), `${duration(last - first)} later`];
     fill(ticks, run.seq > 0 && ends.map((text) => h("span", text)));
     if (snapshot) point(snapshot);

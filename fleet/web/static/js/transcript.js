@@ -64,11 +64,12 @@ export function transcript(runId, { goTo, onChange, showRequest }) {
     held = isReading && hasMoved && !wasRequested ? next : null;
     if (held) return;
     wasRequested = false;
-    const hasGrown = next.earlier_entries < snapshot?.earlier_entries;
+    const hasGrown = next.entries[0]?.seq < snapshot?.entries[0]?.seq;
     snapshot = next;
     if (document.activeElement === earlier && next.earlier_entries === 0) element.focus();
     earlier.hidden = next.earlier_entries === 0;
-    earlier.textContent = `Show earlier (${count(next.earlier_entries)})`;
+    const number = next.earlier_entries == null ? "" : ` (${count(next.earlier_entries)})`;
+    earlier.textContent = `Show earlier${number}`;
     const items = itemsOf(next, run);
     if (hasMoved && !isReading) return showCurrent(items);
     entries.showAll(items);
