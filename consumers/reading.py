@@ -8,7 +8,7 @@ from agent_journal.consumers.consumer import Context, set_run
 from agent_journal.consumers.subscriber import Delivery, Subscriber
 from agent_journal.consumers.view import Position
 from agent_journal.replay.run import Run
-from agent_journal.replay.summary import HistoryNeeded, summary_of
+from agent_journal.replay.summary import HistoryNeeded, drop_history, summary_of
 from agent_journal.schemas.base import Record
 from agent_journal.store import topics
 from agent_journal.store.store import Store
@@ -96,7 +96,7 @@ class Reading:
     def drop_history(self) -> None:
         """Keep only the summary of a run that has an owner, since such a run stays in memory."""
         if self.run.log.owner and self._can_summarise() and not self.needs_history:
-            self._use(summary_of(self.run))
+            drop_history(self.run)
 
     def save_if_due(self) -> None:
         """Save the summary. Drop the history too, unless this run has needed it."""
@@ -104,12 +104,11 @@ class Reading:
         every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
         if log.next_offset - self._saved_at < every or self.is_behind or not self._can_summarise():
             return
-        summary = summary_of(self.run)
         if not self.needs_history:
-            self._use(summary)
+            drop_history(self.run)
         self._saved_at = log.next_offset
         memories = {each.memory_key or "": ctx.memory for each, ctx in self.contexts.items()}
-        self._store.summaries.save(summary, memories)
+        self._store.summaries.save(summary_of(self.run), memories)
 
     def absorb(self, other: "Reading") -> None:
         """Take over the subscribers of another reading that has reached the same record."""

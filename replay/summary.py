@@ -32,30 +32,35 @@ class HistoryNeeded(Exception):
 
 def summary_of(run: Run) -> Run:
     """The run without its history. The two share objects, so feed only one of them afterwards."""
+    summary = copy(run)
+    summary.log = copy(run.log)
+    summary.state = copy(run.state)
+    summary.state.conversation = copy(run.state.conversation)
+    drop_history(summary)
+    return summary
+
+
+def drop_history(run: Run) -> None:
+    """Make the run its own summary. It replaces collections, and changes none."""
+    state = run.state
     calls = _current_calls(run)
     call_ids = {call.id for call in calls}
-    seqs = {*run.state.open_questions, *(seq for call in calls for seq in _seqs_of(call))}
+    seqs = {*state.open_questions, *(seq for call in calls for seq in _seqs_of(call))}
 
-    summary = copy(run)
-    summary.size_bytes = SUMMARY_BYTES
-    summary.folds = {}
-    summary.intent_stamps_ms = _partial(run.id, run.intent_stamps_ms, seqs)
-    summary.log = copy(run.log)
-    summary.log.answers = _partial(run.id, run.log.answers, seqs)
-    state = summary.state = copy(run.state)
+    run.size_bytes = SUMMARY_BYTES
+    run.folds = {}
+    run.intent_stamps_ms = _partial(run.id, run.intent_stamps_ms, seqs)
+    run.log.answers = _partial(run.id, run.log.answers, seqs)
     state.calls_by_id = _partial(run.id, state.calls_by_id, call_ids)
     state.keyed_calls = _partial(run.id, state.keyed_calls, call_ids)
     state._attempts = _partial(run.id, state._attempts, seqs)
     state._key_requests = _partial(run.id, state._key_requests, seqs)
-    state._calls = _dropped(run.id)
-    state._items = _dropped(run.id)
-    state.named_turns = _dropped(run.id)
-    state.step_values = _dropped(run.id)
     state.waits = OpenWaits(run.id, state.waits)
-    state.notes = _dropped(run.id)
-    state.conversation = copy(state.conversation)
-    state.conversation.items = _dropped_list(run.id, len(state.conversation.items))
-    return summary
+    if not is_summary(run):
+        dropped: Any = Dropped(run.id)
+        state._calls = state._items = state.notes = state.named_turns = state.step_values = dropped
+        items: Any = DroppedList(run.id, len(state.conversation.items))
+        state.conversation.items = items
 
 
 def is_summary(run: Run) -> bool:
@@ -101,15 +106,10 @@ class PartialMap(MutableMapping[Any, Any]):
         del self.kept[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole())
+        raise HistoryNeeded(self.run_id)
 
     def __len__(self) -> int:
-        return len(self._whole())
-
-    def _whole(self) -> dict[Any, Any]:
-        if self.dropped:
-            raise HistoryNeeded(self.run_id)
-        return self.kept
+        raise HistoryNeeded(self.run_id)
 
 
 class Dropped:
@@ -162,11 +162,11 @@ class OpenWaits(Waits):
     find = __bool__ = _refuse  # pyright: ignore[reportAssignmentType]
 
 
-# These give `Any`, because their results take the place of plain dicts and lists.
-
-
 def _partial(run_id: str, items: Any, keys: Container[Any]) -> Any:
+    """`items` with only these keys. The result takes the place of a plain dict."""
     digests = [_digest(key) for key in _kept(items) if key not in keys]
+    if not digests:
+        return items
     if isinstance(items, PartialMap):
         dropped = copy(items.dropped)
         for digest in digests:
@@ -174,14 +174,6 @@ def _partial(run_id: str, items: Any, keys: Container[Any]) -> Any:
     else:
         dropped = array("q", sorted(digests))
     return PartialMap(run_id, {k: v for k, v in _kept(items).items() if k in keys}, dropped)
-
-
-def _dropped(run_id: str) -> Any:
-    return Dropped(run_id)
-
-
-def _dropped_list(run_id: str, length: int) -> Any:
-    return DroppedList(run_id, length)
 
 
 def _kept(items: Any) -> dict[Any, Any]:
