@@ -104,7 +104,7 @@ def abort_report(state: RunState, more_steps: Iterable[str] = ()) -> RunFinished
         by_hand = "Cannot be undone, so see to it by hand: {}."
         next_steps += _listed(state, standing, lambda call: by_hand.format(call_summary(call)))
     next_steps += [
-        f"Never ran: {call_summary(call)}."
+        f"{'Did not complete' if call.attempts else 'Never ran'}: {call_summary(call)}."
         for call in state.calls_from(-20)
         if call.status == "skipped"
     ]

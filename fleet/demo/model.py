@@ -3,7 +3,8 @@
 import json
 
 from agent_journal.fleet.demo.shop import INVOICES, ORDERS
-from agent_journal.fleet.scripted import Json, Reply, is_side_request, say, text, turns_in, use
+from agent_journal.fleet.scripted import Json, Reply, say, text, turns_in, use
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.replay.formats import text_of
 
 BILLING_GOAL = "Bill March."

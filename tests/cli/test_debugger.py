@@ -9,16 +9,19 @@ import sys
 import pytest
 
 from agent_journal.consumers import Consumer, consumed
-from agent_journal.fleet.scripted import call, is_side_request, say
+from agent_journal.fleet.scripted import call, say
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.producer import Budget, Recovery, program
 from agent_journal.schemas import (
     MessageAdded,
+    ModelTurn,
     Note,
     QuestionAsked,
     RunFinished,
     ToolIntent,
     ToolResult,
 )
+from agent_journal.schemas.events import Usage
 from support import wait_for
 from support.debugging import hasty, plant, refund_agent, started, wrong_refund
 from support.stored import damage_alarms, list_as_finished, relay_business_keys
@@ -229,6 +232,15 @@ def test_diff_compares_two_runs_or_two_points(cli, journal, ledger, night):
         (7, "call"),
         (9, "result"),
     ]
+
+
+def test_replay_marks_a_total_cost_that_lacks_a_turn(cli, journal):
+    usage = Usage(input_tokens=10, output_tokens=1, raw={})
+    turns = [ModelTurn(content="Hm.", usage=usage, cost_usd=cost) for cost in (2.0, None)]
+    plant(journal, "r", started(), *turns)
+
+    assert "cost $2.00+" in cli("replay", "r").stdout
+    assert "cost $2.00\n" in cli("replay", "r", "--to", 2).stdout
 
 
 def test_replay_shows_a_damaged_run_and_names_the_place(cli, journal):

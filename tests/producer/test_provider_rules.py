@@ -11,12 +11,12 @@ from agent_journal.fleet.scripted import (
     Refusal,
     Reply,
     call,
-    is_side_request,
     say,
     text,
     turns_in,
     use,
 )
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.producer import Agent, Budget, Content, Goal, Recovery, ToolContext, tool
 from agent_journal.schemas import UsageError
 from support import MODEL

@@ -8,7 +8,8 @@ from itertools import count
 
 import pytest
 
-from agent_journal.fleet.scripted import Refusal, Reply, call, is_side_request, say, turns_in, use
+from agent_journal.fleet.scripted import Refusal, Reply, call, say, turns_in, use
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.producer import Agent, Budget, Goal, Recovery, ToolContext, tool
 from agent_journal.schemas import ContextStarted, UsageError
 from support import MODEL

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from agent_journal.fleet.scripted import call, is_side_request, say
+from agent_journal.fleet.scripted import call, say
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.producer import Agent, Budget, Recovery, assert_replays, tool
 from agent_journal.schemas import UsageError
 from support import MODEL

@@ -11,7 +11,7 @@ from agent_journal.producer import Journal, Paused, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import NoSuchRun, UsageError
 from agent_journal.store.summaries import FILE_NAME
-from support.fleet import CountingStreams, work
+from support.fleet import CountingStreams, Seen, consume, work, write_run
 
 
 @tool(approval=True)
@@ -107,3 +107,18 @@ def test_the_summary_of_a_run_that_another_machine_erased_is_not_used(paused, cl
         paused.say("r", "Hello")
 
     assert store_of(paused).summaries.of_run("r") == []
+
+
+def test_a_consumer_removes_the_checkpoints_of_a_run_that_another_machine_erased(journal, cli):
+    write_run(journal, "r", events=1100)
+    consume(journal, Seen())
+    summaries = store_of(journal).summaries
+    summaries.close()
+    kept = file_of(journal).read_bytes()
+    cli("delete", "r", "--yes")
+    file_of(journal).write_bytes(kept)
+    assert summaries.load_checkpoint("r", 1100).state.seq == 1024
+
+    consume(journal, Seen())
+
+    assert summaries.load_checkpoint("r", 1100) is None

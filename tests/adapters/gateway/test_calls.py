@@ -169,6 +169,17 @@ def test_an_abort_undoes_effects_with_the_policys_own_code(gateway, journal):
     assert undone == [({"order": "A1"}, "refund is done")]
 
 
+def test_an_abort_does_not_say_that_a_read_with_no_result_never_ran(gateway, journal):
+    program = gateway(call("lookup"), policies={"lookup": Policy(effect="read")}).start()
+    program.ask("Look up order A1")
+
+    journal.abort("r")
+
+    assert "aborted" in str(program.refusal())
+    [report, *_] = wait_for(lambda: journal.state("r").next_steps)
+    assert report.startswith("Did not complete: lookup")
+
+
 @every_format
 def test_an_operators_message_reaches_the_model_once_and_stays(gateway, journal, wire):
     site = gateway(REFUND, call("email"), DONE)

@@ -11,7 +11,8 @@ import pytest
 from agent_journal.consumers import consumed
 from agent_journal.consumers.builtin.notify import Notify
 from agent_journal.consumers.view import view_path
-from agent_journal.fleet.scripted import Refusal, call, is_side_request, say
+from agent_journal.fleet.scripted import Refusal, call, say
+from agent_journal.fleet.scripted.script import is_side_request
 from agent_journal.producer import Agent, Budget, Paused, Recovery, ToolContext, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import UsageError
