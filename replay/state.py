@@ -292,8 +292,8 @@ class RunState(CallState):
         self.claimed_version = self.agent_version
         self.hold_ms = 0
         self.open_questions.clear()
-        self.keyed_calls.clear()
-        self._key_requests.clear()
+        self.keyed_calls = {}  # a summary's cannot be cleared
+        self._key_requests = {}
         self.children.clear()
         self.start = None
         self.stop = None

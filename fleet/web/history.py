@@ -161,8 +161,7 @@ class History:
 
     def request(self, seq: int, items_max: int) -> tuple[dict[str, Any], int]:
         """The model request after `seq`, cut to its last messages, and the number of items cut."""
-        if self.skipped:
-            raise HistoryNeeded(self.run.id)
+        assert not self.skipped, "a checkpoint has no conversation"
         point = self.point(seq)
         node = point.conversation
         items: list[Item] = []

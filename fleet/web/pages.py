@@ -158,7 +158,7 @@ def early_snapshot(request: Request, query: params.SnapshotQuery) -> Json:
     """`snapshot` of an event that loading has not reached. Empty if no checkpoint can give it."""
     store = state_of(request).store
     try:
-        history = read_window(store, request.path_params["run_id"], query.seq or 1)
+        history = read_window(store, request.path_params["run_id"], query.seq or 1, query.entries)
         return run_view.snapshot(history, query, _alarms_of(request, refresh=False))
     except HistoryNeeded:
         return {}

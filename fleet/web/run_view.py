@@ -72,7 +72,7 @@ def snapshot(history: History, query: SnapshotQuery, alarms: Sequence[Alarm] = (
         "earlier_entries": None if history.skipped else earlier,
         "entries": entries,
     }
-    if "request" in query.panel:
+    if "request" in query.panel and not history.skipped:
         result["request"] = _request(history, seq, query.messages, query.chars)
     if "event" in query.panel:
         result["event"] = excerpt(event.model_dump(), PANEL_CHARS)

@@ -30,8 +30,8 @@ from agent_journal.streams.sqlite.connection import Database, DatabaseFile
 EVENT_OVERHEAD_BYTES = 3500
 # Cached events never change, so serving them only needs an occasional check that the run exists.
 EXISTS_CHECK_EVERY_S = 1.0
-# A window begins at least this far before the event that is shown, to fill the transcript.
-WINDOW_EVENTS_MIN = 200
+# How far back a window begins, for each entry of the transcript that it should fill.
+WINDOW_EVENTS_PER_ENTRY = 8
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,10 @@ class RunCache:
         return sum(cached.size_bytes for cached in self._runs.values())
 
 
-def read_window(store: Store, run_id: str, seq: int) -> History:
+def read_window(store: Store, run_id: str, seq: int, entries: int) -> History:
     """A run's history from a checkpoint up to `seq`. Raises `HistoryNeeded` if there is none."""
-    run, records = store.from_checkpoint(check_run_id(run_id), seq - WINDOW_EVENTS_MIN)
+    start = seq - entries * WINDOW_EVENTS_PER_ENTRY
+    run, records = store.from_checkpoint(check_run_id(run_id), start)
     history = History(run)
     history.is_partial = True
     for record in records:

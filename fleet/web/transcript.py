@@ -229,6 +229,8 @@ class Transcript:
 
 def unapplied_alarms(history: History, alarms: Sequence[Alarm]) -> list[Alarm]:
     """The alarms that no event holds, such as those raised after the run had finished."""
+    if history.is_partial:  # an event that is not loaded may hold them
+        return []
     applied = {alarm.id for alarm in history.run.state.alarms} if alarms else ()
     return [alarm for alarm in alarms if alarm.id not in applied]
 

@@ -40,6 +40,8 @@ export function inspector(runId, onChange) {
     const request = panel === "request" && snapshot.request && snapshot.seq;
     const hasMoved = request !== shownRequest;
     if (request) showRequest(snapshot.seq, snapshot.request, hasMoved);
+    else if (panel === "request" && run.reading)
+      redraw(body, "loading", () => h("p.muted", "The request is shown when loading reaches it."));
     else if (panel === "event" && snapshot.event) redraw(body, snapshot.event, value);
     else
       redraw(
@@ -166,7 +168,10 @@ function statePanel(run, seq, state, alarms) {
     " ",
     each.summary,
   ];
-  const children = run.children.filter((each) => state.children.includes(each.run_id));
+  const known = new Map(run.children.map((each) => [each.run_id, each]));
+  const children = state.children
+    .filter((id) => run.reading || known.has(id))
+    .map((id) => known.get(id) ?? { run_id: id });
   const child = (each) => [
     h("a.child", { href: runHref(each.run_id), title: each.run_id }, each.task || each.run_id),
     " ",

@@ -22,7 +22,10 @@ const RESUMABLE = ["operator", "stuck", "check_in", "error"];
 const UNAPPLIED_SHOWN = 4;
 
 /** The part of a run that the heading shows. It is redrawn only when that changes. */
-export const headingOf = (run) => Object.fromEntries(FIELDS.map((key) => [key, run[key]]));
+export const headingOf = (run) => ({
+  ...Object.fromEntries(FIELDS.map((key) => [key, run[key]])),
+  isLoading: Boolean(run.reading),
+});
 
 export function runHead(runId, run, onSent) {
   const { parent } = run;
@@ -58,15 +61,18 @@ function buttons(runId, run, onSent) {
   if (run.status === "finished" || run.stop === "abort" || run.stop === "undo") return null;
   const button = (command, label) => h("button", { onclick: () => command(runId, onSent) }, label);
   const isHeld = run.inbox.some((item) => !item.waits_for && RESUMABLE.includes(item.kind));
+  const canResume = isHeld || (run.stop === "pause" && run.reason !== "budget");
   const isStopped = run.stop === "pause" || (run.status === "paused" && run.inbox.length > 0);
   return h(
     "div.buttons",
     commands.NEEDS,
     button(commands.sendMessage, "Message…"),
     button(commands.changeBudget, "Budget…"),
-    (isHeld || (run.stop === "pause" && run.reason !== "budget")) &&
-      button(commands.resumeRun, "Resume"),
-    !isStopped && button(commands.pauseRun, "Pause"),
+    // Which of the two applies is known only once the run's last events are loaded.
+    !run.isLoading && [
+      canResume && button(commands.resumeRun, "Resume"),
+      !isStopped && button(commands.pauseRun, "Pause"),
+    ],
     button(commands.abortRun, "Abort…"),
   );
 }

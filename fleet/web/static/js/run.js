@@ -2,6 +2,7 @@
 
 import { get, oneAtATime } from "./api.js";
 import { cardList } from "./cards.js";
+import { toast } from "./dialog.js";
 import { fill, h, redraw } from "./dom.js";
 import { forkRun } from "./fork.js";
 import { count } from "./format.js";
@@ -30,11 +31,13 @@ export function runView({ runId = "" }, refreshPage) {
     const changes = isEarly ? [] : [run.version, !run.reading, run.alarms.length, run.children];
     const key = JSON.stringify([wanted, run.forks, ...changes]);
     const isPlaceKnown = !run.reading || wanted.seq === (seq ?? run.reading.of);
-    if (run.seq === 0 || key === shownKey || !isPlaceKnown) return;
-    const found = await get(`${path}/${isEarly ? "early-moment" : "moment"}`, wanted);
-    shownKey = key;
-    if (!found.seq) return;
-    snapshot = found;
+    if (run.seq === 0 || (isPlaceKnown && key === shownKey)) return;
+    const route = isEarly ? "early-moment" : "moment";
+    const found = isPlaceKnown ? await get(`${path}/${route}`, wanted) : {};
+    shownKey = isPlaceKnown ? key : null;
+    snapshot = found.seq ? found : null;
+    element.classList.toggle("not-reached", !snapshot);
+    if (!snapshot) return;
     conversation.show({ ...snapshot, follows: seq == null, find: wanted.find }, run);
     side.show(snapshot, run);
     slider.show(snapshot);
@@ -89,7 +92,7 @@ export function runView({ runId = "" }, refreshPage) {
   const head = h("header.run-head");
   const problem = h("p.problem", { role: "alert" });
   const reading = h("p.reading", { role: "status" });
-  const fork = () => snapshot && forkRun(runId, snapshot);
+  const fork = () => (snapshot ? forkRun(runId, snapshot) : toast("The run is still loading."));
   const chart = timeline(goTo);
   const slider = scrubber(path, goTo, fork);
   const conversation = transcript(runId, { goTo, onChange: change, showRequest });

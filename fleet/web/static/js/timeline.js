@@ -36,6 +36,7 @@ export function timeline(goTo) {
   function draw() {
     const x = scale();
     const { lanes, samples } = run.timeline;
+    const loadedTo = run.reading && unit === "seq" ? x(run.seq) : 100;
     const start = (span) => x(span[`from_${unit}`]);
     // A mark's label may reach as far as the next mark.
     const mark = (span, next) => placed(span, start(span), next ? start(next) : 100, span.label);
@@ -45,7 +46,7 @@ export function timeline(goTo) {
       return placed(span, start(span), x(span[`to_${unit}`]), text);
     }
 
-    redraw(rows, [unit, run.last, run.timeline], () => [
+    redraw(rows, [unit, run.seq, run.last, run.timeline], () => [
       Object.entries(LANES).map(([name, title]) => [
         h("span.lane-name", title),
         h(
@@ -57,7 +58,7 @@ export function timeline(goTo) {
       ]),
       CURVES.map(({ key, title }) => [
         h("span.lane-name", title, readings.get(key)),
-        curve(samples, key, x, unit),
+        curve(samples, key, x, unit, loadedTo),
       ]),
     ]);
     const [first, last] = extent();
@@ -132,14 +133,14 @@ function placed(span, from, to, text) {
 
 const took = (span) => span.duration_ms > 0 && duration(span.duration_ms);
 
-function curve(samples, key, x, unit) {
+function curve(samples, key, x, unit, end) {
   const known = samples.filter((sample) => sample[key] != null);
   if (known.length === 0) return h("div.lane.unknown", "not recorded");
   const peak = Math.max(...known.map((sample) => sample[key])) || 1;
   const steps = known.map(
     (sample) => `H${x(sample[unit]).toFixed(2)}V${(100 - (92 * sample[key]) / peak).toFixed(1)}`,
   );
-  const line = `M${x(known[0][unit]).toFixed(2)} 100${steps.join("")}H100`;
+  const line = `M${x(known[0][unit]).toFixed(2)} 100${steps.join("")}H${end}`;
   return h(
     `svg.curve.${key}`,
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
