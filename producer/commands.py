@@ -161,7 +161,7 @@ def set_limits(services: Services, run_id: str, limits: dict[str, float], by: st
     run = services.store.load_summary(run_id)
     totals = run.state.totals
     if "cost_usd" in limits and totals.output_tokens and totals.cost_usd is None:
-        exchange = run.state.last_exchange
+        exchange = services.store.load(run_id).state.last_exchange  # a summary may lack it
         services.prices.require((exchange and exchange.turn.model) or "this run's model")
     _send_command(services, run, Command(action="budget", limits=limits), by)
 

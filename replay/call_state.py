@@ -87,8 +87,8 @@ class CallState:
     def _requested_like(self, name: str, tool: str, args: Any) -> Call | None:
         """The untouched call that the provider gave this id, or else the first with these args."""
         alike = None
-        for call in self.last_exchange.calls if self.last_exchange else ():
-            if call.tool != tool or not call.is_untouched:
+        for call in self.last_exchange.untouched_calls if self.last_exchange else ():
+            if call.tool != tool:
                 continue
             if call.provider_id == name:
                 return call

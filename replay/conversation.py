@@ -43,6 +43,10 @@ class Exchange:
     turn: ModelTurn
     calls: list[Call]
 
+    @property
+    def untouched_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.is_untouched]
+
     def messages(
         self, keep_thinking: bool = True, abandoned: Set[str] = frozenset()
     ) -> list[Message]:

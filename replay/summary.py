@@ -15,6 +15,7 @@ from hashlib import blake2b
 from typing import Any, NoReturn
 
 from agent_journal.replay.calls import Call
+from agent_journal.replay.conversation import Exchange
 from agent_journal.replay.run import Run
 from agent_journal.replay.waits import Waits
 
@@ -43,6 +44,9 @@ def summary_of(run: Run) -> Run:
 def drop_history(run: Run) -> None:
     """Make the run its own summary. It replaces collections, and changes none."""
     state = run.state
+    if isinstance(state.last_exchange, Exchange) and _is_settled(state.last_exchange):
+        exchange: Any = DroppedExchange(run.id)
+        state.last_exchange = exchange
     calls = _current_calls(run)
     call_ids = {call.id for call in calls}
     seqs = {*state.open_questions, *(seq for call in calls for seq in _seqs_of(call))}
@@ -67,11 +71,21 @@ def is_summary(run: Run) -> bool:
     return isinstance(run.state.notes, Dropped)
 
 
+def _is_settled(exchange: Exchange) -> bool:
+    """Whether its calls succeeded with no question, so that nothing is likely to name them again.
+
+    Most live runs are in this state between steps, and the turn is half of their summary.
+    """
+    return bool(exchange.calls) and all(
+        call.status == "ok" and not (call.approval or call.requests) for call in exchange.calls
+    )
+
+
 def _current_calls(run: Run) -> list[Call]:
     """The calls that the next events and signals are likely to name."""
     state = run.state
     calls = [*state.open_calls.values(), *state.doubts]
-    calls += state.last_exchange.calls if state.last_exchange else ()
+    calls += state.last_exchange.calls if isinstance(state.last_exchange, Exchange) else ()
     answered = (getattr(each.signal, "asked_seq", 0) for each in run.log.unapplied.values())
     undone = [call.attempt.intent.compensates for call in calls if call.attempt]
     calls += [found[0] for seq in answered if (found := _kept(state._attempts).get(seq))]
@@ -144,6 +158,16 @@ class DroppedList(Dropped):
 
     def __len__(self) -> int:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self._length
+
+
+class DroppedExchange(Dropped):
+    """A last turn whose calls have all ended."""
+
+    untouched_calls = ()
+    turn = calls = property(Dropped._refuse)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class OpenWaits(Waits):

@@ -7,11 +7,12 @@ from contextlib import closing, suppress
 import pytest
 import zstandard
 
-from agent_journal.producer import Journal, Paused, tool
+from agent_journal.producer import Budget, Journal, Paused, tool
 from agent_journal.producer.journal import store_of
 from agent_journal.schemas import NoSuchRun, UsageError
 from agent_journal.store.summaries import FILE_NAME
 from support.fleet import CountingStreams, Seen, consume, work, write_run
+from support.web import lookup, reply
 
 
 @tool(approval=True)
@@ -122,3 +123,14 @@ def test_a_consumer_removes_the_checkpoints_of_a_run_that_another_machine_erased
     consume(journal, Seen())
 
     assert summaries.load_checkpoint("r", 1100) is None
+
+
+def test_a_cost_limit_names_the_unpriced_model_of_a_turn_that_the_summary_dropped(journal):
+    with journal.open_run("r", "Work") as run:
+        work(run, 100)
+        run.turn("t", lambda: reply("Looking.", "A1") | {"model": "home-made"})
+        run.call("find", lookup, {"order": "A1"})
+        run.release()
+
+    with pytest.raises(UsageError, match="home-made"):
+        journal.budget("r", Budget(cost_usd=5))
