@@ -102,6 +102,16 @@ def _exchange(reply, results):
 # them they speak all three of the scripted API's formats.
 
 
+def async_client(sdk):
+    """A client that need not be closed.
+
+    An SDK's default client closes itself when it is garbage collected, from whichever thread does
+    that. This can stop a worker's event loop from reading the reply to another client's request.
+    """
+    kind = anthropic.AsyncAnthropic if sdk is anthropic else openai.AsyncOpenAI
+    return kind(http_client=sdk.DefaultAsyncHttpxClient())
+
+
 def pydantic_ai_agent(tools, policies, **options):
     from pydantic_ai import Agent as PydanticAgent
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -109,7 +119,7 @@ def pydantic_ai_agent(tools, policies, **options):
 
     from agent_journal.adapters.pydantic_ai import JournalDurability
 
-    provider = AnthropicProvider(anthropic_client=anthropic.AsyncAnthropic())
+    provider = AnthropicProvider(anthropic_client=async_client(anthropic))
     options = {"model": AnthropicModel(MODEL, provider=provider), "name": "support"} | options
     return PydanticAgent(tools=tools, capabilities=[JournalDurability(policies)], **options)
 
@@ -118,7 +128,7 @@ def openai_agent(tools, **options):
     import agents
 
     agents.set_tracing_disabled(True)  # traces would go to OpenAI
-    model = agents.OpenAIResponsesModel(OPENAI_MODEL, openai.AsyncOpenAI())
+    model = agents.OpenAIResponsesModel(OPENAI_MODEL, async_client(openai))
     tools = [agents.function_tool(each) if callable(each) else each for each in tools]
     return agents.Agent(tools=tools, **{"name": "support", "model": model} | options)
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.mcp import MCPServerStdio
-from front_ends.drivers import OPENAI_MODEL, openai_agent
+from front_ends.drivers import OPENAI_MODEL, async_client, openai_agent
 from front_ends.shop import GOAL, TOOLS, email, refund
 
 from agent_journal.adapters.openai_agents import JournalRunner
@@ -135,7 +135,7 @@ def test_a_stream_is_live_at_first_and_whole_on_replay(model, journal, ledger, c
     api = model(REFUND, END)
 
     async def stream():
-        provider = agents.OpenAIProvider(openai_client=openai.AsyncOpenAI(), use_responses=not chat)
+        provider = agents.OpenAIProvider(openai_client=async_client(openai), use_responses=not chat)
         config = agents.RunConfig(model_provider=provider)
         agent = openai_agent(TOOLS, model=OPENAI_MODEL)
         async with journal.open_run("r"):
