@@ -267,7 +267,7 @@ class FollowedRuns:
                 except HistoryNeeded:
                     needing_history.add(reading.run_id)
                 else:
-                    reading.drop_history()
+                    reading.summarise_if_owned()
         for reading, _ in batch:
             if reading.run_id in needing_history:
                 self.read_again(reading.run_id)

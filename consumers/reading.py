@@ -93,7 +93,7 @@ class Reading:
         staying = (each.subscriber for each in deliveries if each.is_open)
         self.contexts = {each: ctx for each in staying if not (ctx := self.contexts[each]).ignored}
 
-    def drop_history(self) -> None:
+    def summarise_if_owned(self) -> None:
         """Keep only the summary of a run that has an owner, since such a run stays in memory."""
         if self.run.log.owner and self._can_summarise() and not self.needs_history:
             drop_history(self.run)
@@ -104,11 +104,12 @@ class Reading:
         every = SAVE_WHOLE_EVERY_RECORDS if self.needs_history else SAVE_EVERY_RECORDS
         if log.next_offset - self._saved_at < every or self.is_behind or not self._can_summarise():
             return
+        summary = summary_of(self.run)
         if not self.needs_history:
-            drop_history(self.run)
+            self._use(summary)
         self._saved_at = log.next_offset
         memories = {each.memory_key or "": ctx.memory for each, ctx in self.contexts.items()}
-        self._store.summaries.save(summary_of(self.run), memories)
+        self._store.summaries.save(summary, memories)
 
     def absorb(self, other: "Reading") -> None:
         """Take over the subscribers of another reading that has reached the same record."""

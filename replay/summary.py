@@ -42,7 +42,7 @@ def summary_of(run: Run) -> Run:
 
 
 def drop_history(run: Run) -> None:
-    """Make the run its own summary. It replaces collections, and changes none."""
+    """Turn the run into its summary, in place. Collections that a copy shares are not changed."""
     state = run.state
     if isinstance(state.last_exchange, Exchange) and _is_settled(state.last_exchange):
         exchange: Any = DroppedExchange(run.id)
@@ -161,7 +161,7 @@ class DroppedList(Dropped):
 
 
 class DroppedExchange(Dropped):
-    """A last turn whose calls have all ended."""
+    """Stands for a last turn whose calls have all succeeded."""
 
     untouched_calls = ()
     turn = calls = property(Dropped._refuse)

@@ -1,10 +1,10 @@
 """A run's totals: turns, calls, tokens and cost."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from agent_journal.schemas.events import ModelTurn, ToolResult, Usage
+from agent_journal.schemas.values import finite
 
 Number = TypeVar("Number", int, float)
 
@@ -51,12 +51,13 @@ class UncountedReply(NamedTuple):
 def is_unpriced(turn: ModelTurn) -> bool:
     """Whether it has a cost that is not known."""
     is_step = turn.kept and not turn.joined
-    return not _has_cost(turn) and (is_step or turn.usage is not None)
+    return finite(turn.cost_usd) is None and (is_step or turn.usage is not None)
 
 
 def prices_earlier_turns(turn: ModelTurn, totals: Totals) -> bool:
     """Whether its cost is that of the whole run so far. `totals` include the turn."""
-    return _has_cost(turn) and turn.cost_usd == totals.cost_usd and is_from_totals(turn)
+    cost_usd = finite(turn.cost_usd)
+    return cost_usd is not None and cost_usd == totals.cost_usd and is_from_totals(turn)
 
 
 def is_from_totals(turn: ModelTurn) -> bool:
@@ -65,10 +66,6 @@ def is_from_totals(turn: ModelTurn) -> bool:
     They then include the earlier turns that have no figures of their own.
     """
     return turn.usage is None or turn.usage.raw is None
-
-
-def _has_cost(turn: ModelTurn) -> bool:
-    return turn.cost_usd is not None and math.isfinite(turn.cost_usd)
 
 
 def has_tokens(usage: Usage | None) -> bool:

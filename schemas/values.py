@@ -130,6 +130,11 @@ def canonical(value: Any) -> str:
     return json.dumps(plain(value), sort_keys=True, separators=(",", ":"))
 
 
+def finite(number: float | None) -> float | None:
+    """None for NaN and infinity, which would spoil every sum that includes them."""
+    return float(number) if number is not None and math.isfinite(number) else None
+
+
 def escape_surrogates(text: str) -> str:
     """Spell out half a surrogate pair, which UTF-8 cannot carry, as JSON does."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,11 +1,11 @@
 """The progress view's sums of model turns and tool results, by run and time."""
 
-import math
 import sqlite3
 
 from agent_journal.replay.state import RunState
 from agent_journal.replay.totals import is_unpriced, prices_earlier_turns, prompt_tokens
 from agent_journal.schemas.events import Event, ModelTurn, ToolResult
+from agent_journal.schemas.values import finite
 
 _MINUTE_S = 60
 
@@ -36,10 +36,10 @@ _PRICED_BY_TOTAL = "UPDATE turns SET unpriced = 0 WHERE run_id = ? AND unpriced"
 def add_turn(db: sqlite3.Connection, turn: ModelTurn, state: RunState) -> None:
     usage = turn.usage
     tokens = (prompt_tokens(usage), usage.output_tokens) if usage else (None, None)
-    cost_usd = _finite(turn.cost_usd)
+    cost_usd = finite(turn.cost_usd)
     is_step = turn.kept and not turn.joined
     key = (turn.run_id, _time_s(turn, state), turn.model or "")
-    db.execute(_ADD_TURN, (*key, is_step, *map(_finite, tokens), cost_usd, is_unpriced(turn)))
+    db.execute(_ADD_TURN, (*key, is_step, *map(finite, tokens), cost_usd, is_unpriced(turn)))
     if prices_earlier_turns(turn, state.totals):
         db.execute(_PRICED_BY_TOTAL, (turn.run_id,))
 
@@ -47,7 +47,7 @@ def add_turn(db: sqlite3.Connection, turn: ModelTurn, state: RunState) -> None:
 def add_result(db: sqlite3.Connection, result: ToolResult, state: RunState) -> None:
     call = state.calls_by_id.get(result.call or "")
     is_error = None if result.status == "unknown" else result.status == "error"
-    duration_ms = _finite(result.duration_ms)
+    duration_ms = finite(result.duration_ms)
     has_run = result.status not in ("denied", "skipped") and result.source != "duplicate"
     key = (result.run_id, _time_s(result, state), call.tool if call else result.tool or "")
     db.execute(_ADD_RESULT, (*key, 1, is_error, duration_ms, has_run and duration_ms is None))
@@ -59,7 +59,3 @@ def _time_s(event: Event, state: RunState) -> int:
     if state.started and time_s - state.started.time.timestamp() > _MINUTE_S:
         return time_s - time_s % _MINUTE_S
     return time_s
-
-
-def _finite(number: float | None) -> float | None:
-    return float(number) if number is not None and math.isfinite(number) else None

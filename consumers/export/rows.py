@@ -3,7 +3,6 @@
 import codecs
 import csv
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
@@ -27,6 +26,7 @@ from agent_journal.schemas.events import (
 )
 from agent_journal.schemas.extras import needing
 from agent_journal.schemas.signals import Alarm, Answer, Command
+from agent_journal.schemas.values import finite
 
 Row = dict[str, Any]
 
@@ -129,20 +129,15 @@ def _status(event: Event) -> str | None:
 def _usage_columns(event: Event) -> Row:
     if not isinstance(event, ModelTurn | ToolResult):
         return {}
-    columns: Row = {"duration_ms": _finite(event.duration_ms)}
+    columns: Row = {"duration_ms": finite(event.duration_ms)}
     if isinstance(event, ModelTurn):
-        columns["cost_usd"] = _finite(event.cost_usd)
+        columns["cost_usd"] = finite(event.cost_usd)
         if usage := event.usage:
             columns["input_tokens"] = prompt_tokens(usage)
             columns["cache_read_tokens"] = usage.cache_read_tokens
             columns["cache_write_tokens"] = usage.cache_write_tokens
             columns["output_tokens"] = usage.output_tokens
     return columns
-
-
-def _finite(number: float | None) -> float | None:
-    """One NaN would make every sum that includes it NaN."""
-    return number if number is not None and math.isfinite(number) else None
 
 
 def write_jsonl(rows: Iterable[Row], file: IO[bytes]) -> None:

@@ -23,6 +23,7 @@ from agent_journal.consumers.reliability.fit import (
     log_losses,
 )
 from agent_journal.consumers.reliability.trials import Trial, Unit
+from agent_journal.schemas.values import finite
 
 LEVELS = {"h50": 0.5, "h80": 0.8, "h99": 0.99}
 RATIO = "h80_over_h50"
@@ -209,7 +210,7 @@ def cost_per_success(trials: Sequence[Trial]) -> float | None:
     """The cost of all runs divided by the successes. Runs of unknown cost are left out."""
     priced = [trial for trial in trials if trial.cost_usd is not None]
     successes = sum(trial.succeeded for trial in priced)
-    return _finite(sum(trial.cost_usd or 0 for trial in priced) / successes) if successes else None
+    return finite(sum(trial.cost_usd or 0 for trial in priced) / successes) if successes else None
 
 
 def to_read(trials: Sequence[Trial], fitted: Fit | None) -> list[Json]:
@@ -295,7 +296,3 @@ def _held_out(curve: Curve, tasks: TaskCounts) -> Array:
 
 def _known(length: float) -> float | None:
     return float(length) if 0 < length < math.inf else None
-
-
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None

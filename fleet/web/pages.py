@@ -30,7 +30,7 @@ from agent_journal.fleet.web.excerpts import LISTED_MAX, LONG_CHARS, excerpt
 from agent_journal.fleet.web.http import Json, Query
 from agent_journal.fleet.web.notices import alarm_summary
 from agent_journal.fleet.web.selecting import select
-from agent_journal.fleet.web.state import read_window, state_of
+from agent_journal.fleet.web.state import history_from_checkpoint, state_of
 from agent_journal.fleet.web.transcript import shown_texts, unapplied_alarms
 from agent_journal.replay.debug.search import Phrase
 from agent_journal.replay.render import alarm_json
@@ -157,8 +157,9 @@ def snapshot(request: Request, query: params.SnapshotQuery) -> Json:
 def early_snapshot(request: Request, query: params.SnapshotQuery) -> Json:
     """`snapshot` of an event that loading has not reached. Empty if no checkpoint can give it."""
     store = state_of(request).store
+    run_id = request.path_params["run_id"]
     try:
-        history = read_window(store, request.path_params["run_id"], query.seq or 1, query.entries)
+        history = history_from_checkpoint(store, run_id, query.seq or 1, query.entries)
         return run_view.snapshot(history, query, _alarms_of(request, refresh=False))
     except HistoryNeeded:
         return {}

@@ -30,8 +30,8 @@ from agent_journal.streams.sqlite.connection import Database, DatabaseFile
 EVENT_OVERHEAD_BYTES = 3500
 # Cached events never change, so serving them only needs an occasional check that the run exists.
 EXISTS_CHECK_EVERY_S = 1.0
-# How far back a window begins, for each entry of the transcript that it should fill.
-WINDOW_EVENTS_PER_ENTRY = 8
+# To fill the transcript, a read from a checkpoint starts this many events earlier for each entry.
+EVENTS_READ_PER_ENTRY = 8
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,9 @@ class RunCache:
         return sum(cached.size_bytes for cached in self._runs.values())
 
 
-def read_window(store: Store, run_id: str, seq: int, entries: int) -> History:
+def history_from_checkpoint(store: Store, run_id: str, seq: int, entries: int) -> History:
     """A run's history from a checkpoint up to `seq`. Raises `HistoryNeeded` if there is none."""
-    start = seq - entries * WINDOW_EVENTS_PER_ENTRY
+    start = seq - entries * EVENTS_READ_PER_ENTRY
     run, records = store.from_checkpoint(check_run_id(run_id), start)
     history = History(run)
     history.is_partial = True

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 from agent_journal.replay.state import RunState, child_started_by
 from agent_journal.schemas import events, vocabulary
 from agent_journal.schemas.signals import Alarm
+from agent_journal.schemas.values import finite
 
 DRAWN_MAX = 300
 # More items are kept than drawn, so that merging pairs of them is not visible.
@@ -180,9 +181,8 @@ class TimelineChart:
         kind = "ok" if turn.kept else "error"
         self._add_span("model", turn.seq - 1, turn.duration_ms, turn.model or "model", kind)
         if turn.thread is None and turn.kept:
-            cost_usd = state.totals.cost_usd
-            known_usd = cost_usd if cost_usd is not None and math.isfinite(cost_usd) else None
-            self._last_sample = ChartSample(turn.seq, self._ms, state.context_tokens, known_usd)
+            cost_usd = finite(state.totals.cost_usd)
+            self._last_sample = ChartSample(turn.seq, self._ms, state.context_tokens, cost_usd)
             self._peaks.add(self._last_sample)
 
     def _add_result(self, result: events.ToolResult, state: RunState) -> None:

@@ -3,7 +3,10 @@
 import threading
 from contextlib import contextmanager
 
+import pytest
+
 from agent_journal.fleet.worker import Worker
+from agent_journal.producer import Paused
 from agent_journal.producer.journal import store_of
 from agent_journal.replay.debug.verify import RunChecker
 
@@ -16,6 +19,17 @@ def run_until_awake(program, journal, run_id="r"):
     """Run a program again and again until it is no longer asleep."""
     wait_for(lambda: program.run(journal, run_id).reason != "sleep")
     return journal.state(run_id)
+
+
+def approve_and_resume(journal, work):
+    with pytest.raises(Paused) as paused:
+        work()
+    journal.approve("r", paused.value.call)
+    return work()
+
+
+def statuses(journal):
+    return [each.status for each in journal.state("r").calls]
 
 
 def assert_verifies(journal, run_id="r"):

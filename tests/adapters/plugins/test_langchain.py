@@ -27,7 +27,7 @@ from agent_journal.fleet.scripted import Reply, call, say, text, use
 from agent_journal.producer import Paused, Policy
 from agent_journal.schemas import UsageError
 from support import MODEL, ROOT
-from support.programs import assert_verifies
+from support.programs import approve_and_resume, assert_verifies, statuses
 
 REFUND = call("refund", order="A1", cents=500)
 END = say("Refunded in full.")
@@ -50,17 +50,6 @@ def invoke(journal):
         return state
 
     return invoke_it
-
-
-def approve_and_resume(journal, work):
-    with pytest.raises(Paused) as paused:
-        work()
-    journal.approve("r", paused.value.call)
-    return work()
-
-
-def statuses(journal):
-    return [each.status for each in journal.state("r").calls]
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])

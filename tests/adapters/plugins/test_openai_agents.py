@@ -22,7 +22,7 @@ from agent_journal.schemas import UsageError
 from support import ROOT
 from support.commands import command
 from support.messages import text_in
-from support.programs import assert_verifies
+from support.programs import approve_and_resume, assert_verifies, statuses
 
 REFUND = call("refund", order="A1", cents=500)
 END = say("Refunded in full.")
@@ -45,17 +45,6 @@ def run_sync(journal):
         return result
 
     return run_it
-
-
-def approve_and_resume(journal, work):
-    with pytest.raises(Paused) as paused:
-        work()
-    journal.approve("r", paused.value.call)
-    return work()
-
-
-def statuses(journal):
-    return [each.status for each in journal.state("r").calls]
 
 
 def test_handoffs_in_a_cycle_are_journaled_with_who_spoke(run_sync, model, journal, ledger):

@@ -23,7 +23,7 @@ from agent_journal.fleet.scripted import Reply, call, say, use
 from agent_journal.producer import Paused, Policy
 from support import ROOT
 from support.messages import text_in
-from support.programs import assert_verifies
+from support.programs import assert_verifies, statuses
 
 REFUND = call("refund", order="A1", cents=500)
 END = say("Refunded in full.")
@@ -44,10 +44,6 @@ def run_sync(journal):
         return result
 
     return run_it
-
-
-def statuses(journal):
-    return [each.status for each in journal.state("r").calls]
 
 
 def test_typed_output_is_replayed_as_its_type(run_sync, model, journal):
